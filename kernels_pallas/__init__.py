@@ -1,0 +1,1 @@
+"""Kernels for JAX. Each is one function with a reference, a portable and a GPU back end."""

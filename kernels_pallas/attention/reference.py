@@ -1,0 +1,28 @@
+"""The definition of attention. It holds every score, so it is for checks and short rows."""
+
+import jax
+import jax.numpy as jnp
+
+from kernels_pallas.attention.mask import Mask
+
+
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scale: float
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the output `[batch, q_len, heads, value_dim]` and lse `[batch, heads, q_len]`.
+
+    A query that sees no key gets an output of 0 and a log-sum-exp of -inf, and passes no
+    gradient.
+    """
+    batch, q_len, heads, _ = q.shape
+    dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
+    k, v = (jnp.repeat(x.astype(wide), heads // x.shape[2], axis=2) for x in (k, v))
+    visible = mask.dense(batch, q_len, k.shape[1])[:, None]
+    sees_any = visible.any(-1, keepdims=True)
+
+    scores = scale * jnp.einsum("bqhd,bkhd->bhqk", q.astype(wide), k, precision="highest")
+    scores = jnp.where(sees_any, jnp.where(visible, scores, -jnp.inf), 0.0)
+    lse = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+    weights = jnp.where(visible, jnp.exp(scores - lse), 0.0)
+    out = jnp.einsum("bhqk,bkhd->bqhd", weights, v, precision="highest")
+    return out.astype(dtype), jnp.where(sees_any, lse, -jnp.inf)[..., 0]
