@@ -1,0 +1,93 @@
+"""Flash attention for Hopper GPUs, in Pallas Mosaic GPU.
+
+The kernels are checked in the Pallas interpreter and compiled for H100s. They have not run on a
+GPU. They are imported on first use, because Pallas is slow to import.
+"""
+
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+
+from kernels_pallas.attention import flash
+from kernels_pallas.attention.call import Call
+from kernels_pallas.attention.mask import Mask
+from kernels_pallas.attention.mosaic.tiles import TILINGS
+from kernels_pallas.target import Target
+
+if TYPE_CHECKING:
+    from kernels_pallas.attention.mosaic.launch import Interpret
+
+_OLDEST_JAX = (0, 11, 2)
+_DTYPES = ("bfloat16", "float16")
+
+
+def why_not(call: Call, target: Target) -> str | None:
+    """Why these kernels cannot serve the call, or None if they can."""
+    if not target.is_hopper:
+        return f"it needs a Hopper GPU, such as an H100; found {target.kind}"
+    if jax.__version_info__ < _OLDEST_JAX:
+        return f"it needs JAX {'.'.join(map(str, _OLDEST_JAX))} or newer; found {jax.__version__}"
+    if call.dtype not in _DTYPES:
+        return f"it needs {' or '.join(_DTYPES)}; found {call.dtype}"
+    if (dims := (call.head_dim, call.value_dim)) not in TILINGS:
+        return f"it needs head and value dims of {' or '.join(map(str, TILINGS))}; found {dims}"
+    return None
+
+
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scale: float) -> flash.Outputs:
+    """`reference.attend`, differentiable, for a call that `why_not` accepts."""
+    return flash.attend(forward, backward, q, k, v, mask, scale)
+
+
+def forward(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask,
+    scale: float,
+    *,
+    interpret: "Interpret" = False,
+) -> flash.Outputs:
+    """A `flash.Forward`.
+
+    `interpret`, True or a `plgpu.InterpretGPUParams`, runs it on the CPU, from JAX 0.12.1.
+    """
+    from kernels_pallas.attention.mosaic.kernel_forward import out_and_lse
+
+    tiles = TILINGS[q.shape[3], v.shape[3]].forward
+    sign, size = _sign_and_size(scale)
+    return out_and_lse(q if sign == 1 else q * sign, k, v, mask, size, tiles, interpret)
+
+
+def backward(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask,
+    scale: float,
+    dout: jax.Array,
+    lse: jax.Array,
+    delta: jax.Array,
+    *,
+    interpret: "Interpret" = False,
+) -> flash.Gradients:
+    """A `flash.Backward`. It uses no atomics, so its sums are always taken in the same order."""
+    from kernels_pallas.attention.mosaic.kernel_dkv import kv_gradients
+    from kernels_pallas.attention.mosaic.kernel_dq import q_gradient
+
+    tiling = TILINGS[q.shape[3], v.shape[3]]
+    sign, size = _sign_and_size(scale)
+    # A query that sees nothing has scores of -inf, and taking an lse of -inf from those gives NaN.
+    lse = jnp.where(jnp.isneginf(lse), 0.0, lse)
+    operands = (q if sign == 1 else q * sign, k, v, mask, dout, lse, delta)
+    dq = q_gradient(*operands, size, tiling.dq, interpret)
+    dk, dv = kv_gradients(*operands, size, tiling.dkv, interpret)
+    return dq if sign == 1 else dq * sign, dk, dv
+
+
+def _sign_and_size(scale: float) -> tuple[int, float]:
+    """Splits a scale into 1, -1 or 0, which multiplies q exactly, and a positive float32."""
+    if abs(scale) < float(jnp.finfo(jnp.float32).tiny):
+        return 0, 1.0
+    return (1 if scale > 0 else -1), abs(float(scale))

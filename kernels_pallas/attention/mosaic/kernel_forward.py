@@ -1,0 +1,148 @@
+"""The forward kernel: an online softmax along a row of tiles, overlapped as in FlashAttention-3.
+
+Tiling: a thread block holds 128 queries of one head, 64 for each consumer, and takes 128 keys a
+step. Step `n` issues two wgmmas, its own scores and step `n - 1`'s weights times V, and runs its
+softmax while the second is in flight.
+
+Shared memory, at dim 128: Q 32 KiB, 2 stages of K 64 KiB, and 3 of V, which is held a step longer,
+96 KiB. At dim 64: Q 16 KiB, and 4 stages each, 128 KiB. Ids and lse add up to 7 KiB. The output
+leaves through Q's buffer.
+
+Barriers, beyond those of `launch`. In step `n` a consumer:
+
+1. waits on K's `loaded`, then on its own `turns`;
+2. issues its wgmmas and arrives on the other consumer's `turns`, so that one's softmax runs beside
+   the other's wgmmas. Consumer 1 opens by giving consumer 0 a turn, and both take as many steps;
+3. arrives on K's `released` once it has the scores;
+4. waits on V's `loaded` for step `n`, and arrives on V's `released` for step `n - 1`.
+
+The producer waits on K's `released`, then V's.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from kernels_pallas.attention.mask import Mask
+from kernels_pallas.attention.mosaic import registers
+from kernels_pallas.attention.mosaic.launch import Arrays, Consumer, Interpret, Output, launch
+from kernels_pallas.attention.mosaic.memory import Ref, Step
+from kernels_pallas.attention.mosaic.registers import LOG2_E, ROWS
+from kernels_pallas.attention.mosaic.schedule import Schedule
+from kernels_pallas.attention.mosaic.tiles import Tiles
+
+
+@partial(jax.jit, static_argnames=("scale", "tiles", "interpret"))
+def out_and_lse(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask,
+    scale: float,
+    tiles: Tiles,
+    interpret: Interpret,
+) -> tuple[jax.Array, jax.Array]:
+    """`scale` must be positive, to keep the greatest score greatest and hidden ones at -inf."""
+    batch, q_len, heads, _ = q.shape
+    out = jax.ShapeDtypeStruct((batch, q_len, heads, v.shape[3]), q.dtype)
+    lse = jax.ShapeDtypeStruct((batch, heads, q_len), jnp.float32)
+    results = launch(
+        "flash_attention_forward",
+        partial(_consume, scale=scale),
+        Schedule.of(q, k, mask, tiles, rows_are_queries=True),
+        held={"q": q},
+        streamed=[{"k": k}, {"v": v}],
+        outputs={"out": Output(out, through="q"), "lse": Output(lse)},
+        interpret=interpret,
+    )
+    return results["out"], results["lse"]
+
+
+class _Softmax(NamedTuple):
+    """For each row: the greatest score so far, in base 2, and the sum of `2 ** (score - peak)`."""
+
+    peak: jax.Array
+    total: jax.Array
+
+    def absorb(self, scores: jax.Array, factor: float) -> "_Absorbed":
+        """Takes in `scores * factor`. Also returns their weights, and how earlier ones shrink."""
+        peak = jnp.maximum(self.peak, scores.max(axis=1) * factor)
+        shift = jnp.where(peak == -jnp.inf, 0.0, peak)
+        weights = jnp.exp2(scores * factor - registers.spread(shift, ROWS, scores.shape))
+        shrink = jnp.exp2(self.peak - shift)
+        return _Softmax(peak, self.total * shrink + weights.sum(axis=1)), weights, shrink
+
+
+_Absorbed = tuple[_Softmax, jax.Array, jax.Array]
+
+_State = tuple[jax.Array, jax.Array, _Softmax]
+"""The output so far, the latest weights, which are not yet in it, and the softmax."""
+
+
+def _consume(consumer: Consumer, scale: float) -> Arrays:
+    q, (keys, values) = consumer.held["q"], consumer.rings
+    rows, _ = consumer.tile_shape
+    out_shape = (rows, values.slots["v"].shape[2])
+    my_turn, their_turn = consumer.turns.at[consumer.index], consumer.turns.at[1 - consumer.index]
+
+    def take_turn(
+        step: Step,
+        masked: bool,
+        softmax: _Softmax,
+        out: jax.Array | None = None,
+        weights: jax.Array | None = None,
+    ) -> tuple[jax.Array, _Absorbed]:
+        """Runs a step's softmax while the `weights` of the one before are added to `out`."""
+        slot = keys.wait(step)
+
+        def overlap(refs: tuple[Ref, Ref, Ref]) -> None:
+            scores_ref, out_ref, absorbed_refs = refs
+            # `run_state` cannot lower a body that closes over `slot` when the step is a constant.
+            k = keys.at(step)["k"]
+            plgpu.barrier_wait(my_turn)
+            plgpu.wgmma(scores_ref, q, registers.transposed(k))
+            if out is not None:
+                plgpu.wgmma(out_ref, weights, values.at(step - 1)["v"])
+            plgpu.barrier_arrive(their_turn)
+            scores = registers.result(scores_ref, still_running=0 if out is None else 1)
+            keys.release(step, loaded_registers=masked)
+            # Left alone, the compilers move the softmax below the wait for `out`, which it should
+            # hide. The optimization barrier stops LLVM, and the branch in V's wait stops ptxas.
+            absorbed = lax.optimization_barrier(softmax.absorb(scores, scale * LOG2_E))
+            values.wait(step)
+            jax.tree.map(lambda ref, x: ref.set(x), absorbed_refs, absorbed)
+
+        # `run_state` ends by waiting for every wgmma. It returns only its references, so the
+        # softmax leaves through some that start as placeholders.
+        placeholders = (softmax, registers.zeros(consumer.tile_shape), softmax.total)
+        accumulators = jax.tree.map(plgpu.ACC.init, (consumer.bias(slot, masked), out))
+        _, added, absorbed = pl.run_state(overlap)((*accumulators, placeholders))
+        return added, absorbed
+
+    def advance(step: jax.Array, state: _State, masked: bool) -> _State:
+        out, weights, softmax = state
+        out, (softmax, weights, shrink) = take_turn(step, masked, softmax, out, weights)
+        values.release(step - 1)
+        return out * registers.spread(shrink, ROWS, out_shape), weights.astype(q.dtype), softmax
+
+    pl.when(consumer.index == 1)(lambda: plgpu.barrier_arrive(their_turn))
+    nothing = _Softmax(
+        *(registers.vector(jnp.full(rows, x, jnp.float32), ROWS) for x in (-jnp.inf, 0.0))
+    )
+    _, (softmax, weights, _) = take_turn(0, consumer.schedule.hides_anything, nothing)
+    state = (registers.zeros(out_shape), weights.astype(q.dtype), softmax)
+    out, weights, softmax = consumer.walk(advance, state, first=1)
+
+    v = values.at(consumer.work.steps() - 1)["v"]
+    out = pl.run_state(lambda out_ref: plgpu.wgmma(out_ref, weights, v))(plgpu.ACC.init(out))
+    # A row that saw nothing has an output of 0 and a peak of -inf, which a total of 1 keeps.
+    total = jnp.where(softmax.total == 0.0, 1.0, softmax.total)
+    return {
+        "out": out * registers.spread(1.0 / total, ROWS, out_shape),
+        "lse": softmax.peak * (1 / LOG2_E) + jnp.log(total),
+    }

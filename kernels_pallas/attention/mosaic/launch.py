@@ -1,0 +1,263 @@
+"""What the three kernels share: the grid, the producer, and each consumer's start and finish.
+
+A thread block owns one row of tiles in one head. It has three warpgroups:
+
+- The producer walks the row's `Visits` and copies each tile's column operands into `Ring`s.
+- Each of two consumers copies in its half of the row operands and waits for them on its own
+  `held_loaded` barrier, runs the kernel's arithmetic, and copies out its half of the results.
+
+Operands are padded to whole tiles beforehand, so no copy reaches out of bounds.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from kernels_pallas.attention import blocks
+from kernels_pallas.attention.mosaic import registers
+from kernels_pallas.attention.mosaic.memory import Ref, Refs, Ring, Span, buffers, token_axis
+from kernels_pallas.attention.mosaic.registers import COLUMNS, ROWS
+from kernels_pallas.attention.mosaic.schedule import Schedule, Visits
+from kernels_pallas.attention.mosaic.tiles import CONSUMERS
+
+# The three warpgroups start with 168 registers a thread, and may only trade: 24 + 2 × 240 = 504.
+_PRODUCER_REGISTERS = 24
+_CONSUMER_REGISTERS = 240
+
+Arrays = dict[str, jax.Array]
+Interpret = bool | plgpu.InterpretGPUParams
+Carry = TypeVar("Carry")
+
+
+class Output(NamedTuple):
+    """A result, and the row operand whose shared memory it may leave through if it fits."""
+
+    type: jax.ShapeDtypeStruct
+    through: str | None = None
+
+
+class _Scratch(NamedTuple):
+    held: Refs
+    held_loaded: Ref
+    rings: list[Ring]
+    staging: Refs
+    turns: Ref
+
+
+@dataclass(frozen=True)
+class _Work:
+    """One thread block's share. Each visit takes `repeats` steps, one for each column head."""
+
+    visits: Visits
+    batch: jax.Array
+    row_tile: jax.Array
+    row_head: jax.Array
+    first_column_head: jax.Array
+    repeats: int
+    columns: int
+
+    @classmethod
+    def of_this_block(
+        cls, schedule: Schedule, visits: Visits, row_heads: int, column_heads: int
+    ) -> "_Work":
+        # Heads vary fastest, so that blocks which run together find each other's keys in L2.
+        row_tiles = visits.total.shape[1]
+        rest, head = _divmod(lax.axis_index("block"), row_heads)
+        batch, tile = _divmod(rest, row_tiles)
+        # Long rows start first, and short ones fill the gaps at the end.
+        if schedule.causal and schedule.rows_are_queries:
+            tile = row_tiles - 1 - tile
+        repeats = max(column_heads // row_heads, 1)
+        column_head, _ = _divmod(head * repeats, max(row_heads // column_heads, 1))
+        return cls(visits, batch, tile, head, column_head, repeats, schedule.tiles.columns)
+
+    def steps(self) -> jax.Array:
+        return self.visits.total[self.batch, self.row_tile] * self.repeats
+
+    def masked_steps(self) -> jax.Array:
+        return self.visits.masked[self.batch, self.row_tile] * self.repeats
+
+    def column_span(self, step: jax.Array) -> Span:
+        visit, repeat = _divmod(step, self.repeats)
+        start = self.visits.order[self.batch, self.row_tile, visit] * self.columns
+        return Span(self.batch, self.first_column_head + repeat, start, self.columns)
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """What a kernel's arithmetic works with.
+
+    Attributes:
+      held: this consumer's rows of the row operands, already in shared memory.
+      rings: one for each group of column operands. The first also carries the mask's ids.
+      turns: a barrier of one arrival for each consumer, for kernels in which they take turns.
+    """
+
+    index: jax.Array
+    held: Refs
+    rings: list[Ring]
+    turns: Ref
+    schedule: Schedule
+    work: _Work
+    rows: Span
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        return self.rows.length, self.work.columns
+
+    def walk(
+        self, step: Callable[[jax.Array, Carry, bool], Carry], carry: Carry, first: int = 0
+    ) -> Carry:
+        """Folds `step(index, carry, masked)` over the steps from `first`, which is 0 or 1.
+
+        Masked steps have a loop of their own, so the other has no branch and no masking in it.
+        """
+        start, stop = jnp.int32(first), self.work.steps()
+        if self.schedule.hides_anything:
+            middle = self.work.masked_steps()
+            carry = lax.fori_loop(start, middle, lambda i, c: step(i, c, True), carry)
+            start = middle
+        return lax.fori_loop(start, stop, lambda i, c: step(i, c, False), carry)
+
+    def bias(self, slot: Refs, masked: bool) -> jax.Array:
+        """0 where visible and -inf elsewhere, given the step's slot of the first ring.
+
+        Scores accumulate on top of it. Masking them afterwards would need the registers for the
+        ids and for the scores at the same time.
+        """
+        if not masked:
+            return registers.zeros(self.tile_shape)
+        causal, window, shape = self.schedule.causal, self.schedule.window, self.tile_shape
+
+        def ids(name: str) -> tuple[jax.Array, jax.Array]:
+            rows = registers.spread(registers.load(self.held[name], ROWS), ROWS, shape)
+            columns = registers.spread(registers.load(slot[name], COLUMNS), COLUMNS, shape)
+            return (rows, columns) if self.schedule.rows_are_queries else (columns, rows)
+
+        conditions = []
+        if "positions" in slot:
+            query, key = ids("positions")
+            if causal:
+                conditions.append(query >= key)
+            if window is not None:
+                conditions.append(query - key < window)
+            if window is not None and not causal:
+                conditions.append(key - query < window)
+        if "segments" in slot:
+            query, key = ids("segments")
+            conditions.append(query == key)
+        return jnp.where(reduce(jnp.logical_and, conditions), 0.0, -jnp.inf)
+
+
+def launch(
+    name: str,
+    consume: Callable[[Consumer], Arrays],
+    schedule: Schedule,
+    held: Arrays,
+    streamed: list[Arrays],
+    outputs: dict[str, Output],
+    interpret: Interpret,
+) -> Arrays:
+    """Runs a kernel.
+
+    Args:
+      consume: returns one consumer's rows of every output, in registers.
+      held: the row operands. The first is a matrix.
+      streamed: the column operands, in groups that are loaded and released together. The first of
+        the first is a matrix. With more heads than the rows have, a row visits all of its group.
+    """
+    tiles, share = schedule.tiles, schedule.tiles.rows // CONSUMERS
+    batch, length, row_heads, _ = next(iter(held.values())).shape
+    column_heads = next(iter(streamed[0].values())).shape[2]
+    held = _padded(held, tiles.rows) | schedule.row_ids
+    streamed = [_padded(group, tiles.columns) for group in streamed]
+    streamed[0] |= schedule.column_ids
+    out_types = jax.eval_shape(
+        lambda types: _padded(types, tiles.rows), {n: out.type for n, out in outputs.items()}
+    )
+    reused = {
+        n: out.through
+        for n, out in outputs.items()
+        if out.through is not None and held[out.through].shape == out_types[n].shape
+    }
+
+    def kernel(inputs: tuple[Visits, Refs, list[Refs]], results: Refs, scratch: _Scratch) -> None:
+        visits, row_operands, column_operands = inputs
+        warpgroup = lax.axis_index("warpgroup")
+
+        def produce() -> None:
+            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+            work = _Work.of_this_block(schedule, visits, row_heads, column_heads)
+
+            @pl.loop(0, work.steps())
+            def _(step: jax.Array) -> None:
+                span = work.column_span(step)
+                for ring, operands in zip(scratch.rings, column_operands, strict=True):
+                    ring.fill(step, operands, span)
+
+        def compute() -> None:
+            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+            work = _Work.of_this_block(schedule, visits, row_heads, column_heads)
+            start = work.row_tile * tiles.rows + warpgroup * share
+            rows = Span(work.batch, work.row_head, start, share)
+            mine = {n: ref.at[warpgroup] for n, ref in scratch.held.items()}
+            loaded = scratch.held_loaded.at[warpgroup]
+            for n, ref in mine.items():
+                plgpu.copy_gmem_to_smem(rows.of(row_operands[n]), ref, loaded)
+            plgpu.barrier_wait(loaded)
+
+            values = consume(
+                Consumer(warpgroup, mine, scratch.rings, scratch.turns, schedule, work, rows)
+            )
+
+            staging = {n: ref.at[warpgroup] for n, ref in scratch.staging.items()}
+            staging |= {n: mine[through] for n, through in reused.items()}
+            for n, ref in staging.items():
+                ref[...] = values[n].astype(ref.dtype)
+            plgpu.commit_smem()
+            for n, ref in staging.items():
+                plgpu.copy_smem_to_gmem(ref, rows.of(results[n]))
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+        lax.cond(warpgroup < CONSUMERS, compute, produce)
+
+    scratch = _Scratch(
+        held={n: buffers(x, CONSUMERS, share) for n, x in held.items()},
+        held_loaded=plgpu.Barrier(num_arrivals=len(held), num_barriers=CONSUMERS),
+        rings=[
+            Ring.holding(group, stages, tiles.columns)
+            for group, stages in zip(streamed, tiles.stages, strict=True)
+        ],
+        staging={n: buffers(x, CONSUMERS, share) for n, x in out_types.items() if n not in reused},
+        turns=plgpu.Barrier(num_arrivals=1, num_barriers=CONSUMERS),
+    )
+    results = plgpu.kernel(
+        kernel,
+        out_type=out_types,
+        scratch_types=[scratch],
+        # One axis, because CUDA caps the others at 65,535.
+        grid=(batch * pl.cdiv(length, tiles.rows) * row_heads,),
+        grid_names=("block",),
+        num_threads=CONSUMERS + 1,
+        thread_name="warpgroup",
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+        interpret=plgpu.InterpretGPUParams() if interpret is True else interpret or None,
+    )((schedule.visits, held, streamed))
+    return {n: lax.slice_in_dim(x, 0, length, axis=token_axis(x)) for n, x in results.items()}
+
+
+def _padded(operands: Arrays, tokens: int) -> Arrays:
+    return {name: blocks.pad(x, token_axis(x), tokens) for name, x in operands.items()}
+
+
+def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
+    """For `x >= 0`, which spares the sign corrections of `//` and `%`."""
+    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))

@@ -1,0 +1,52 @@
+"""Tile sizes for each pair of head and value dims: chosen to fit, not yet tuned on a GPU."""
+
+from dataclasses import dataclass
+
+CONSUMERS = 2
+"""The warpgroups that do arithmetic. They split a tile's rows; one more warpgroup only loads."""
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """How one kernel cuts up the scores.
+
+    Attributes:
+      rows: the tokens that a thread block holds throughout: queries, or keys for dK and dV.
+        A multiple of 128, since wgmma gives each consumer 64 at a time.
+      columns: the tokens of the other side that it takes in each step. A multiple of 64.
+      stages: for each of the kernel's rings, how many steps' operands it holds. At least 2.
+    """
+
+    rows: int
+    columns: int
+    stages: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        # With one stage the forward kernel would wait for a slot that it has yet to release.
+        if self.rows % (64 * CONSUMERS) or self.columns % 64 or min(self.stages) < 2:
+            raise ValueError(
+                f"rows must be a multiple of {64 * CONSUMERS}, columns a multiple of 64 and "
+                f"stages at least 2; found {self}"
+            )
+
+
+@dataclass(frozen=True)
+class Tiling:
+    forward: Tiles
+    dq: Tiles
+    dkv: Tiles
+
+
+TILINGS = {
+    (64, 64): Tiling(
+        forward=Tiles(128, 128, stages=(4, 4)),
+        dq=Tiles(128, 128, stages=(4, 4)),
+        dkv=Tiles(128, 128, stages=(4,)),
+    ),
+    (128, 128): Tiling(
+        forward=Tiles(128, 128, stages=(2, 3)),
+        dq=Tiles(128, 128, stages=(2, 2)),
+        dkv=Tiles(128, 64, stages=(4,)),
+    ),
+}
+"""Keyed by `(head_dim, value_dim)`."""

@@ -1,0 +1,171 @@
+"""What can be checked of the Hopper kernels without running or compiling them."""
+
+import dataclasses
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from kernels_pallas.attention import mosaic
+from kernels_pallas.attention.blocks import EMPTY, FULL, PARTIAL
+from kernels_pallas.attention.call import Call
+from kernels_pallas.attention.mosaic.schedule import Visits
+from kernels_pallas.attention.mosaic.tiles import Tiles
+from kernels_pallas.target import Target
+from tests.support.mosaic_masks import mask_of
+
+H100 = Target("gpu", "NVIDIA H100 80GB HBM3")
+CALL = Call(1, 8192, 8192, 32, 8, 128, 128, "bfloat16", causal=True, segments=True)
+
+needs_mosaic = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2"
+)
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"dtype": "float16", "head_dim": 64, "value_dim": 64},
+        {"q_len": 1, "kv_len": 77, "heads": 6, "kv_heads": 2},
+        {"window": 4, "positions": True, "needs_lse": True},
+    ],
+)
+def test_any_mask_and_length_is_served(change):
+    assert mosaic.why_not(dataclasses.replace(CALL, **change), H100) is None
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"dtype": "float32"}, "bfloat16 or float16; found float32"),
+        ({"head_dim": 96, "value_dim": 96}, "(64, 64) or (128, 128); found (96, 96)"),
+        ({"value_dim": 64}, "found (128, 64)"),
+    ],
+)
+def test_other_dtypes_and_dims_are_refused(change, reason):
+    assert reason in mosaic.why_not(dataclasses.replace(CALL, **change), H100)
+
+
+@pytest.mark.parametrize(
+    "target", [Target("cpu", "cpu"), Target("gpu", "NVIDIA A100"), Target("gpu", "NVIDIA B200")]
+)
+def test_other_devices_are_refused(target):
+    assert f"Hopper GPU, such as an H100; found {target.kind}" in mosaic.why_not(CALL, target)
+
+
+def test_an_old_jax_is_refused(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
+    assert "JAX 0.11.2 or newer" in mosaic.why_not(CALL, H100)
+
+
+@pytest.mark.parametrize("sizes", [(64, 64, (2,)), (128, 96, (2,)), (128, 128, (2, 1))])
+def test_tiles_that_cannot_work_are_refused(sizes):
+    with pytest.raises(ValueError, match="rows must be a multiple of 128"):
+        Tiles(*sizes)
+
+
+def test_a_row_visits_its_partial_tiles_then_its_full_ones():
+    kinds = np.random.default_rng(0).choice([EMPTY, PARTIAL, FULL], (2, 100, 4))
+    visits = jax.device_get(jax.jit(Visits.of)(kinds))
+    for row in np.ndindex(2, 100):
+        partial, full, empty = (np.flatnonzero(kinds[row] == x) for x in (PARTIAL, FULL, EMPTY))
+        assert list(visits.order[row]) == [*partial, *full, *empty]
+        assert visits.masked[row] == max(len(partial), 1)
+        assert visits.total[row] == max(len(partial) + len(full), 1)
+
+
+def trace_gradient(scale):
+    """Each caller passes a scale of its own, so that it does not get another's trace."""
+
+    def loss(q, k, v, mask):
+        return mosaic.attend(q, k, v, mask, scale)[0].astype(jnp.float32).sum()
+
+    q = jax.ShapeDtypeStruct((2, 301, 6, 64), jnp.float16)
+    kv = jax.ShapeDtypeStruct((2, 77, 2, 64), jnp.float16)
+    mask = mask_of("causal+segments", 2, 301, 77)
+    return jax.jit(jax.grad(loss, (0, 1, 2))).trace(q, kv, kv, mask)
+
+
+@needs_mosaic
+def test_a_gradient_lowers_to_the_three_kernels():
+    text = trace_gradient(0.11).lower(lowering_platforms=("cuda",)).as_text()
+    for name in ("forward", "dq", "dkv"):
+        assert f"flash_attention_{name}" in text
+
+
+@pytest.fixture
+def in_flight(monkeypatch):
+    """Follows wgmmas as they are traced, and fails on a use of what one still reads or writes.
+
+    The interpreter cannot see this, since its wgmmas finish at once.
+    """
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from kernels_pallas.attention.mosaic.memory import Ring
+
+    running = []
+
+    def before(owner, name, observe):
+        original = getattr(owner, name)
+
+        def observed(*args, **kwargs):
+            observe(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, observed)
+
+    def buffer(ref):
+        return buffer(ref.ref) if hasattr(ref, "transforms") else ref
+
+    def assert_idle(refs, fault):
+        busy = {id(buffer(operand)) for operands in running for operand in operands}
+        assert not busy & {id(buffer(ref)) for ref in refs}, fault
+
+    def read(accumulator, wait_n):
+        del running[: max(len(running) - wait_n, 0)]
+        assert_idle([accumulator], "read before its wgmma finished")
+
+    def run_state_and_wait(run_state, body):
+        def run(values):
+            results = run_state(body)(values)
+            running.clear()
+            return results
+
+        return run
+
+    before(plgpu, "wgmma", lambda *operands: running.append(operands))
+    before(plgpu, "wgmma_accumulator_load", read)
+    before(Ring, "release", lambda ring, *_, **__: assert_idle(ring.slots.values(), "released"))
+    monkeypatch.setattr(pl, "run_state", partial(run_state_and_wait, pl.run_state))
+    return running
+
+
+@needs_mosaic
+def test_every_wgmma_is_awaited_before_its_result_is_read_or_its_slot_released(in_flight):
+    trace_gradient(0.12)
+    assert not in_flight
+
+
+@needs_mosaic
+def test_a_wait_that_is_too_short_would_be_noticed(in_flight, monkeypatch):
+    from kernels_pallas.attention.mosaic import registers
+
+    result = registers.result
+    monkeypatch.setattr(registers, "result", lambda ref, **_: result(ref, still_running=2))
+    with pytest.raises(AssertionError, match="read before its wgmma finished"):
+        trace_gradient(0.13)
+
+
+@needs_mosaic
+def test_a_release_that_is_too_early_would_be_noticed(in_flight, monkeypatch):
+    from kernels_pallas.attention.mosaic import registers
+
+    monkeypatch.setattr(registers, "result", lambda ref, **_: registers.zeros(ref.shape))
+    with pytest.raises(AssertionError, match="released"):
+        trace_gradient(0.14)
