@@ -1,1 +1,23 @@
-"""Attention."""
+"""Flash attention: one function, and several back ends that are checked against a reference."""
+
+from kernels_pallas.attention.api import (
+    attention,
+    attention_with_lse,
+    eligible_backends,
+    resolve_backend,
+)
+from kernels_pallas.attention.call import Call
+from kernels_pallas.attention.flash import RESIDUALS
+from kernels_pallas.attention.mask import Mask
+from kernels_pallas.attention.tuning import choose_backend
+
+__all__ = [
+    "RESIDUALS",
+    "Call",
+    "Mask",
+    "attention",
+    "attention_with_lse",
+    "choose_backend",
+    "eligible_backends",
+    "resolve_backend",
+]

@@ -56,3 +56,32 @@ class Mask:
             q_segments = mask.q_segments[:, :, None]
             visible &= (q_segments == mask.kv_segments[:, None, :]) & (q_segments >= 0)
         return visible
+
+    def count_pairs(self, batch: int, q_len: int, kv_len: int) -> jax.Array:
+        """The number of visible pairs, in float32, for FLOP counts. It builds no dense mask.
+
+        Sorted by segment and position, the keys that a query sees are one run. Markers for the
+        two ends of each run are sorted in among the keys, and the keys between them counted.
+        """
+        mask = self.with_positions(batch, q_len, kv_len)
+        q_at, kv_at, q_ids, kv_ids = (
+            mask.q_positions,
+            mask.kv_positions,
+            mask.q_segments,
+            mask.kv_segments,
+        )
+        assert q_at is not None and kv_at is not None
+        if q_ids is None or kv_ids is None:
+            q_ids, kv_ids = jnp.zeros_like(q_at), jnp.zeros_like(kv_at)
+        reach = mask.window or 2**30
+        ends = [q_at - reach, q_at if mask.causal else q_at + reach - 1]
+        is_real = (q_ids >= 0).astype(jnp.int32)
+        columns = (
+            [kv_ids, q_ids, q_ids],
+            [kv_at, *ends],
+            [jnp.ones_like(kv_at), jnp.zeros_like(q_at), jnp.zeros_like(q_at)],
+            [jnp.zeros_like(kv_at), -is_real, is_real],
+        )
+        # The sort is stable, so a key comes before a marker at its own position.
+        _, _, is_key, sign = jax.lax.sort([jnp.concatenate(c, 1) for c in columns], num_keys=2)
+        return jnp.sum(is_key * -jnp.cumsum(sign, axis=1), dtype=jnp.float32)

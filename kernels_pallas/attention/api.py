@@ -1,0 +1,106 @@
+"""Checks a call and hands it to a back end."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+from kernels_pallas.attention import cudnn, mosaic, portable, reference
+from kernels_pallas.attention.call import Call
+from kernels_pallas.attention.mask import Mask
+from kernels_pallas.target import Target
+
+
+class Backend(NamedTuple):
+    attend: Callable[[jax.Array, jax.Array, jax.Array, Mask, float], tuple]
+    why_not: Callable[[Call, Target], str | None] = lambda call, target: None
+
+
+BACKENDS = {
+    "mosaic": Backend(mosaic.attend, mosaic.why_not),
+    "cudnn": Backend(cudnn.attend, cudnn.why_not),
+    "portable": Backend(portable.attend),
+    "reference": Backend(reference.attend),
+}
+"""In order of preference. The reference holds every score, so it runs only by name."""
+
+
+def eligible_backends(call: Call) -> list[str]:
+    """The back ends that can serve `call` on the ambient mesh's devices, the preferred first."""
+    target = Target.current()
+    return [
+        name
+        for name, backend in BACKENDS.items()
+        if name != "reference" and backend.why_not(call, target) is None
+    ]
+
+
+def resolve_backend(name: str, call: Call) -> str:
+    """`name`, or for "auto" the first that is eligible. Raises if `name` cannot serve `call`."""
+    if name == "auto":
+        return eligible_backends(call)[0]
+    if name not in BACKENDS:
+        raise ValueError(f"no attention back end is named {name!r}; use {['auto', *BACKENDS]}")
+    if reason := BACKENDS[name].why_not(call, Target.current()):
+        raise ValueError(f"the {name} attention back end cannot serve this call: {reason}")
+    return name
+
+
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask | None = None,
+    *,
+    scale: float | None = None,
+    backend: str = "auto",
+) -> jax.Array:
+    """`softmax(scale * q @ k.T) @ v` over the pairs that `mask` leaves visible.
+
+    This works on one device's arrays: on a mesh, call it inside `jax.shard_map`.
+
+    Args:
+      q: `[batch, q_len, heads, head_dim]`.
+      k: `[batch, kv_len, kv_heads, head_dim]`. Head `h` reads `h // (heads // kv_heads)`.
+      v: `[batch, kv_len, kv_heads, value_dim]`.
+      mask: by default every query sees every key.
+      scale: by default `head_dim ** -0.5`.
+      backend: "mosaic", "cudnn", "portable" or "reference". "auto" is the first that is
+        eligible; `choose_backend` measures instead.
+
+    Returns:
+      `[batch, q_len, heads, value_dim]`, which is 0 for a query that sees nothing.
+    """
+    return _dispatch(q, k, v, mask, scale, backend, needs_lse=False)[0]
+
+
+def attention_with_lse(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask | None = None,
+    *,
+    scale: float | None = None,
+    backend: str = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """As `attention`, and the scores' log-sum-exp, by which results over parts of the keys merge.
+
+    The log-sum-exp is float32 `[batch, heads, q_len]`, differentiable, and -inf for a query
+    that sees nothing.
+    """
+    return _dispatch(q, k, v, mask, scale, backend, needs_lse=True)
+
+
+def _dispatch(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask | None,
+    scale: float | None,
+    backend: str,
+    needs_lse: bool,
+) -> tuple:
+    mask = mask or Mask()
+    call = Call.of(q, k, v, mask, needs_lse)
+    scale = call.head_dim**-0.5 if scale is None else float(scale)
+    return BACKENDS[resolve_backend(backend, call)].attend(q, k, v, mask, scale)

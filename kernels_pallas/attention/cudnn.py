@@ -1,0 +1,79 @@
+"""NVIDIA's fused attention, through `jax.nn.dot_product_attention`.
+
+cuDNN knows causal masks and causal windows. Any other mask reaches it as a dense bias.
+"""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from kernels_pallas.attention.call import Call
+from kernels_pallas.attention.flash import RESIDUALS
+from kernels_pallas.attention.mask import Mask
+from kernels_pallas.target import Target
+
+_MAX_BIAS_ELEMENTS = 2**30
+
+
+def why_not(call: Call, target: Target) -> str | None:
+    if not target.is_nvidia:
+        return f"it needs an NVIDIA GPU, and the device is {target.kind}"
+    if call.dtype not in ("bfloat16", "float16"):
+        return f"it needs bfloat16 or float16, and the inputs are {call.dtype}"
+    if call.needs_lse:
+        return "its log-sum-exp is not differentiable"
+    widest = 256 if target.is_hopper else 128
+    if call.head_dim != call.value_dim or call.head_dim % 8 or call.head_dim > widest:
+        return (
+            f"it needs equal head and value dims that are a multiple of 8 up to {widest}, "
+            f"and they are {call.head_dim} and {call.value_dim}"
+        )
+    if not _knows_mask(call):
+        if call.q_len % 2 or call.kv_len % 2:
+            return f"this mask needs even lengths, and they are {call.q_len} and {call.kv_len}"
+        if call.batch * call.q_len * call.kv_len > _MAX_BIAS_ELEMENTS:
+            return "it would take this mask as a dense bias of more than 2 GiB"
+    return None
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask,
+    scale: float,
+    implementation: Literal["cudnn", "xla"] = "cudnn",
+) -> tuple[jax.Array, None]:
+    """The output, and no log-sum-exp. "xla" runs the same translation of the mask with no GPU."""
+    call = Call.of(q, k, v, mask)
+    visible = sees_any = window = None
+    if not _knows_mask(call):
+        visible = mask.dense(call.batch, call.q_len, call.kv_len)
+        sees_any = visible.any(-1, keepdims=True)
+        # An empty softmax is NaN there. Such a query sees everything, and is zeroed below.
+        visible = (visible | ~sees_any)[:, None]
+    elif call.window is not None:
+        window = (call.window - 1, 0)
+    out = jax.nn.dot_product_attention(
+        q,
+        k,
+        v,
+        mask=visible,
+        scale=scale,
+        is_causal=call.causal and _is_square(call),
+        local_window_size=window,
+        implementation=implementation,
+    )
+    if sees_any is not None:
+        out = jnp.where(sees_any[..., None], out, 0)
+    return checkpoint_name(out, RESIDUALS), None
+
+
+def _is_square(call: Call) -> bool:
+    return call.q_len == call.kv_len and not call.positions
+
+
+def _knows_mask(call: Call) -> bool:
+    return not call.segments and (_is_square(call) if call.causal else call.window is None)

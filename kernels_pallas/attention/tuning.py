@@ -1,0 +1,164 @@
+"""Picks a back end by experiment: check each against the reference, and time those that agree."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kernels_pallas.attention.api import BACKENDS, eligible_backends
+from kernels_pallas.attention.call import Call
+from kernels_pallas.attention.mask import PADDING, Mask
+from kernels_pallas.target import Target
+
+log = logging.getLogger(__name__)
+
+# Relative norm of the error. float32 leaves room for TF32, a GPU's default for its matmuls.
+TOLERANCE = {"bfloat16": 2e-2, "float16": 5e-3, "float32": 5e-3}
+_LONGEST_CHECK = 2048
+
+Inputs = tuple[jax.Array, jax.Array, jax.Array, Mask, jax.Array]
+"""q, k, v, the mask and the output's cotangent."""
+
+
+def choose_backend(call: Call, cache_dir: Path | None = None) -> str:
+    """The fastest back end that agrees with the reference on this process's first device.
+
+    Call it outside `jax.jit` and outside any mesh, and pass the name on as a static argument.
+    A choice among several is kept in `cache_dir` until the device, the libraries or the kernels
+    change. One that followed a failure is not kept, so that the warning comes every time.
+    """
+    candidates = eligible_backends(call)
+    if len(candidates) == 1:
+        return candidates[0]
+    entry = cache_dir and cache_dir / f"attention-{_cache_key(call)}.txt"
+    if entry and entry.exists() and (name := entry.read_text(errors="replace")) in candidates:
+        return name
+
+    seconds = {}
+    for name in candidates:
+        try:
+            if (error := largest_error(name, call)) <= TOLERANCE[call.dtype]:
+                seconds[name] = median_seconds(name, call)
+                continue
+            fault = f"it DISAGREES with the reference, by a relative error of {error:.3g}"
+        except Exception as failure:  # Compilers and drivers raise anything.
+            fault = f"it FAILED with {type(failure).__name__}: {failure}"
+        log.warning("Dropping the %s attention back end: %s. The call: %s", name, fault, call)
+    if not seconds:
+        raise RuntimeError(f"no attention back end agrees with the reference for {call}")
+
+    timings = ", ".join(f"{name} {1e3 * s:.2f} ms" for name, s in seconds.items())
+    log.info("Attention, forward and backward: %s", timings)
+    fastest = min(seconds, key=seconds.__getitem__)
+    if entry and len(seconds) == len(candidates):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=entry.parent, delete=False) as file:
+            file.write(fastest)
+        Path(file.name).replace(entry)
+    return fastest
+
+
+def largest_error(backend: str, call: Call) -> float:
+    """The worst relative error among the output and the gradients; infinite if one is NaN.
+
+    The call is cut down until the reference's scores fit. Lengths keep their remainders, since
+    the last block is where kernels go wrong.
+    """
+    kv_heads = min(call.kv_heads, 2)
+    q_len, kv_len = (min(n, _LONGEST_CHECK + n % 256) for n in (call.q_len, call.kv_len))
+    small = dataclasses.replace(
+        call,
+        batch=min(call.batch, 2),
+        q_len=q_len,
+        kv_len=kv_len,
+        heads=kv_heads * call.heads // call.kv_heads,
+        kv_heads=kv_heads,
+        window=call.window and max(1, call.window * kv_len // call.kv_len),
+    )
+    inputs = sample_inputs(small)
+    errors = []
+    results = (forward_and_backward(name, small)(*inputs) for name in (backend, "reference"))
+    for pair in zip(*results, strict=True):
+        found, expected = (np.asarray(x, np.float64) for x in pair)
+        errors.append(np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-3))
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
+
+
+def median_seconds(backend: str, call: Call) -> float:
+    run, inputs = forward_and_backward(backend, call), sample_inputs(call)
+    seconds = []
+    for _ in range(7):
+        start = time.perf_counter()
+        jax.block_until_ready(run(*inputs))
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[2:])
+
+
+def forward_and_backward(backend: str, call: Call) -> Callable[..., tuple[jax.Array, ...]]:
+    """A jitted function from `Inputs` to the output and the gradients of q, k and v."""
+
+    def run(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, dout: jax.Array) -> tuple:
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+            out, lse = BACKENDS[backend].attend(q, k, v, mask, call.head_dim**-0.5)
+            if call.needs_lse:
+                out += jnp.tanh(lse / 8).swapaxes(1, 2)[..., None].astype(out.dtype)
+            return out
+
+        out, pull_back = jax.vjp(attend, q, k, v)
+        return out, *pull_back(dout)
+
+    return jax.jit(run)
+
+
+def sample_inputs(call: Call, documents: int = 3) -> Inputs:
+    """Random operands. With segments, a row has documents of uneven length, then padding."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int) -> jax.Array:
+        return jnp.asarray(rng.standard_normal((call.batch, *shape), np.float32), call.dtype)
+
+    mask = Mask(call.causal, call.window)
+    if call.positions:
+        mask = mask.with_positions(call.batch, call.q_len, call.kv_len)
+    if call.segments:
+        length = max(call.q_len, call.kv_len)
+        starts = rng.integers(length, size=(call.batch, 1, documents - 1))
+        ids = (np.arange(length)[:, None] >= starts).sum(-1, dtype=np.int32)
+        ids[:, length - length // 100 :] = PADDING
+        q_ids, kv_ids = jnp.asarray(ids[:, : call.q_len]), jnp.asarray(ids[:, : call.kv_len])
+        mask = dataclasses.replace(mask, q_segments=q_ids, kv_segments=kv_ids)
+    return (
+        normal(call.q_len, call.heads, call.head_dim),
+        normal(call.kv_len, call.kv_heads, call.head_dim),
+        normal(call.kv_len, call.kv_heads, call.value_dim),
+        mask,
+        normal(call.q_len, call.heads, call.value_dim),
+    )
+
+
+def _cache_key(call: Call) -> str:
+    driver = jax.local_devices()[0].client.platform_version
+    facts = [repr(call), repr(Target.current()), driver, os.environ.get("XLA_FLAGS"), _software()]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+
+@cache
+def _software() -> list[str]:
+    libraries = (f"{d.name} {d.version}" for d in metadata.distributions())
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return [
+        *sorted(name for name in libraries if name.startswith(("jax", "nvidia"))),
+        hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),
+    ]
