@@ -1,0 +1,105 @@
+"""Asynchronous Orbax checkpoints, which restore onto any mesh."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+
+from jaxtrain.errors import RunError, UserError
+from jaxtrain.section import Count, Section
+
+FORMAT = 1
+
+
+class CheckpointConfig(Section):
+    every: Count | None = 1000
+    """Steps between checkpoints; null for the last step alone, which is always saved."""
+    keep: Count | None = 3
+    """How many of the newest to keep; null for all."""
+
+
+class Progress(NamedTuple):
+    """How far a run has come. These counts outgrow 32 bits, so they stay on the host."""
+
+    step: int = 0
+    examples: int = 0
+    """The data's whole position: the index of the next example."""
+    tokens: int = 0
+
+
+class Checkpoints:
+    """A folder with one checkpoint for each saved step. All processes call every method.
+
+    A checkpoint appears by one rename, and an old one is deleted only after that.
+    """
+
+    def __init__(self, folder: Path, config: CheckpointConfig) -> None:
+        self._folder = folder.absolute()
+        keep = ocp.checkpoint_managers.LatestN(config.keep)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=keep, cleanup_tmp_directories=True
+        )
+        self._manager = ocp.CheckpointManager(self._folder, options=options)
+
+    def newest(self) -> Progress:
+        """Where the newest checkpoint stands, or the start if there is none."""
+        if (step := self._manager.latest_step()) is None:
+            return Progress()
+        facts = self._restore(step, progress=ocp.args.JsonRestore())["progress"]
+        if facts["format"] > FORMAT:
+            raise UserError(
+                f"{self._folder / str(step)} has format {facts['format']}, and this jaxtrain "
+                f"reads up to {FORMAT}; upgrade jaxtrain"
+            )
+        return Progress(*(facts[name] for name in Progress._fields))
+
+    def restore(self, step: int, shapes: Any) -> Any:
+        """The state at `step`, sharded as `shapes` is."""
+        return self._restore(step, state=ocp.args.StandardRestore(shapes))["state"]
+
+    def save(self, progress: Progress, state: Any) -> None:
+        """Returns once the state is off the devices. A failure is raised by the next call."""
+        if not _is_finite(state):
+            raise RunError(
+                f"the state at step {progress.step} is not finite, and was not saved; "
+                "lower optimizer.lr, and run again from the last checkpoint"
+            )
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(state),
+            progress=ocp.args.JsonSave({"format": FORMAT, **progress._asdict()}),
+        )
+        with self._explaining_saves():
+            self._manager.save(progress.step, args=items, force=True)
+
+    def close(self) -> None:
+        """Waits for the save in flight."""
+        with self._explaining_saves():
+            self._manager.close()
+
+    def _restore(self, step: int, **items: Any) -> Any:
+        try:
+            return self._manager.restore(step, args=ocp.args.Composite(**items))
+        except Exception as error:  # Orbax and TensorStore raise many kinds.
+            raise RunError(
+                f"cannot restore {self._folder / str(step)}; if it is damaged, move it away to "
+                f"resume from the one before. The cause: {error!s:.1000}"
+            ) from error
+
+    @contextmanager
+    def _explaining_saves(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise RunError(
+                f"cannot save a checkpoint in {self._folder}; those before it are whole, and the "
+                f"same command resumes from them. The cause: {error!s:.1000}"
+            ) from error
+
+
+@jax.jit
+def _is_finite(state: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()

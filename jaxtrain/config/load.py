@@ -1,0 +1,100 @@
+"""Reads a config: a file, those that it extends, and overrides."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from jaxtrain.config import syntax
+from jaxtrain.config.messages import explain
+from jaxtrain.config.schema import Config
+from jaxtrain.errors import UserError, suggest
+from jaxtrain.files import explain_os_errors
+
+
+def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """The config in the file `name`, or the bundled one of that name.
+
+    Each override is `section.key=value`, with the value in YAML. Raises `UserError`.
+    """
+    path = _locate(str(name), Path())
+    tree = _read(path, ())
+    for override in overrides:
+        _apply(tree, override)
+    if tree.get("run") is None:
+        tree["run"] = {}
+    if isinstance(tree["run"], dict):
+        tree["run"].setdefault("dir", f"runs/{path.stem}")
+    return validate(tree)
+
+
+def validate(tree: dict[str, Any]) -> Config:
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(explain(error)) from None
+
+
+def bundled_configs() -> dict[str, Path]:
+    """A wheel carries them inside the package, and a checkout beside it."""
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _locate(name: str, relative_to: Path) -> Path:
+    path, bundled = relative_to / name, bundled_configs()
+    with explain_os_errors(f"read {name:.200}", UserError):
+        if path.exists() and not path.is_dir():
+            return path
+    if name in bundled:
+        return bundled[name]
+    raise UserError(f"{path} is neither a file nor a bundled config; {suggest(name, bundled)}")
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in extended_by:
+        raise UserError(f"{path} extends itself, directly or through other files")
+    with explain_os_errors(f"read {path}", UserError), path.open("rb") as file:
+        tree = syntax.parse(file.read(syntax.MAX_BYTES + 1), str(path))
+    if not isinstance(tree, dict):
+        found = "is empty" if tree is None else "is not a mapping"
+        raise UserError(f"{path} {found}; a config has sections such as model:, data: and train:")
+    if (parent := tree.pop("extends", None)) is None:
+        return _merge({}, tree)
+    if not isinstance(parent, str):
+        raise UserError(f"{path}: extends must name one file or bundled config")
+    return _merge(_read(_locate(parent, path.parent), (*extended_by, path.resolve())), tree)
+
+
+def _merge(base: Any, overlay: Any) -> Any:
+    """A new tree, in which no two sections are one object, as aliases would make them."""
+    if not isinstance(overlay, dict):
+        return overlay
+    base = base if isinstance(base, dict) else {}
+    return base | {key: _merge(base.get(key), value) for key, value in overlay.items()}
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    *sections, last = names = key.split(".")
+    if not (equals and all(names) and text.strip()):
+        raise UserError(f"expected key=value, such as train.steps=100; found {override!r}")
+    for name in sections:
+        if not isinstance(tree.get(name), dict):
+            tree[name] = {}
+        tree = tree[name]
+    tree[last] = _value(text, key)
+
+
+def _value(text: str, key: str) -> Any:
+    """Only a list, a mapping or a quoted string is read as YAML in full.
+
+    A path keeps the `*`, `#` and `: ` that would mean something else in a file.
+    """
+    if text[0] in "[{'\"":
+        return syntax.parse(text, f"the value of {key}")
+    is_plain = all(c.isalnum() or c in "+-._~" for c in text.strip())
+    value = syntax.parse(text, f"the value of {key}") if is_plain else text
+    return text if isinstance(value, list) else value

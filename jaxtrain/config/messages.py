@@ -1,0 +1,73 @@
+"""Puts what pydantic found in the config's own terms."""
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from jaxtrain.config.schema import Config, variants
+from jaxtrain.errors import either, suggest
+
+_EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "finite_number": "a finite number",
+    "bool_type": "true or false",
+    "string_type": "text (put it in quotes)",
+    "string_pattern_mismatch": "text that is not empty",
+    "model_type": "a mapping of keys to values",
+    "model_attributes_type": "a mapping of keys to values",
+}
+
+# Other trainers' names for our keys, which are too far from them to be found by spelling.
+_SYNONYMS = {
+    "learning_rate": "lr",
+    "max_grad_norm": "clip_norm",
+    "gradient_accumulation_steps": "microbatches",
+    "hidden_size": "dim",
+    "intermediate_size": "mlp_dim",
+    "num_hidden_layers": "layers",
+    "num_attention_heads": "heads",
+    "num_key_value_heads": "kv_heads",
+}
+
+
+def explain(error: ValidationError) -> str:
+    """One message. An unknown key comes first, since a typo also makes its key go missing."""
+    return _explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))
+
+
+def _explain(error: ErrorDetails) -> str:
+    path, variant = [str(part) for part in error["loc"]], None
+    field = Config.model_fields.get(path[0]) if path else None
+    tag = field.discriminator if field and isinstance(field.discriminator, str) else None
+    if tag and len(path) > 1:
+        variant = path.pop(1)
+    key, kind, found = ".".join(path), error["type"], error["input"]
+
+    if kind in ("extra_forbidden", "invalid_key"):
+        return _unknown_key(path, tag, variant)
+    if kind == "missing":
+        return f"{key} is required"
+    if kind == "union_tag_invalid" and tag:
+        names = [cls.model_fields[tag].default for cls in variants(key)]
+        return f"{key}.{tag}={found[tag]!s:.80} is not known; {suggest(str(found[tag]), names)}"
+    if kind == "value_error":
+        reason = str(error["ctx"]["error"])
+        return f"{key} {reason}" if len(path) > 1 else reason
+    expected = _EXPECTED.get(kind) or error["msg"].removeprefix("Input should be ")
+    return f"{key} must be {expected}; found {'null' if found is None else repr(found):.80}"
+
+
+def _unknown_key(path: list[str], tag: str | None, variant: str | None) -> str:
+    key, name = ".".join(path), path[-1]
+    owners = [s for s in Config.model_fields if any(name in c.model_fields for c in variants(s))]
+    if variant and path[0] in owners:
+        return f"{key} does not apply to {path[0]}.{tag}={variant}; remove it"
+    if owners:
+        return f"{key} is not a key; did you mean {either(f'{s}.{name}' for s in owners)}?"
+    if len(path) == 1:
+        if name.partition(".")[0] in Config.model_fields and "." in name:
+            return f"in a file, {name} is written nested: {name.replace('.', ': {', 1)}: ...}}"
+        return f"{key} is not a section; {suggest(name, Config.model_fields)}"
+    classes = [c for c in variants(path[0]) if not tag or c.model_fields[tag].default == variant]
+    keys = list(classes[0].model_fields)
+    return f"{key} is not a key; {suggest(name, keys, _SYNONYMS)}"

@@ -1,0 +1,67 @@
+"""Every section together. Each is defined beside the code that it configures."""
+
+from typing import Any, Self, get_args
+
+from pydantic import model_validator
+
+from jaxtrain.checkpoint.manager import CheckpointConfig
+from jaxtrain.data.config import DataConfig
+from jaxtrain.models import ModelConfig
+from jaxtrain.monitor.config import LogConfig, ProfileConfig
+from jaxtrain.optim import OptimizerConfig, ScheduleConfig
+from jaxtrain.parallel.mesh import MeshConfig
+from jaxtrain.section import Natural, Section, Text
+from jaxtrain.train.config import TrainConfig
+from jaxtrain.train.hooks import EvalConfig
+
+
+class RunConfig(Section):
+    dir: Text = "runs/run"
+    """The run folder. For a config that is read from a file, `runs/` and that file's name."""
+    seed: Natural = 0
+    """Of the initial weights, the data's order and dropout."""
+
+
+class Config(Section):
+    run: RunConfig
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig
+    optimizer: OptimizerConfig
+    schedule: ScheduleConfig
+    mesh: MeshConfig
+    eval: EvalConfig
+    checkpoint: CheckpointConfig
+    log: LogConfig
+    profile: ProfileConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_sections(cls, tree: Any) -> Any:
+        """An absent section is an empty one, and one that names no variant is the first."""
+        tree = dict(tree)
+        for name, field in cls.model_fields.items():
+            if field.is_required() and tree.get(name) is None:
+                tree[name] = {}
+            if isinstance(tag := field.discriminator, str) and isinstance(tree[name], dict):
+                tree[name] = {tag: variants(name)[0].model_fields[tag].default} | tree[name]
+        return tree
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.profile and self.train.steps and self.profile.start > self.train.steps:
+            raise ValueError(
+                f"profile.start={self.profile.start} is after train.steps={self.train.steps}"
+            )
+        return self
+
+
+def variants(section: str) -> list[type[Section]]:
+    """The classes that a section can have."""
+    annotation: Any = Config.model_fields[section].annotation
+    return [c for c in get_args(annotation) or [annotation] if c and issubclass(c, Section)]
+
+
+def amend(config: Config, section: str, **values: Any) -> Config:
+    """`config` with values that the run has worked out, which need no validation."""
+    return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})

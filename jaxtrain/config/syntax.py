@@ -1,0 +1,90 @@
+"""YAML, without the readings that surprise people.
+
+`1e-4` is a number, `010` is ten, and a date or `1:30` is text. A key that is given twice is an
+error, where YAML would keep the last.
+"""
+
+import re
+from typing import Any
+
+import yaml
+
+from jaxtrain.errors import UserError
+
+MAX_BYTES = 2**20
+MAX_VALUES = 10**5
+
+_TAG = "tag:yaml.org,2002:"
+_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$", re.ASCII)
+_KEPT = {f"{_TAG}{name}" for name in ("bool", "null", "merge")}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        None, None, f"{key.value} is set twice", key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _number(loader: _Loader, node: Any) -> int | float:
+    text = loader.construct_scalar(node).replace("_", "")
+    if text.lstrip("+-").isdecimal():
+        return int(text)
+    value = float(text)
+    # `steps: 1e5` means a count; a key that wants a float takes an integer too.
+    return int(value) if "e" in text.lower() and value.is_integer() and value < 2**53 else value
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that either `_Loader` or any other reader would take for something else."""
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [resolver for resolver in resolvers if resolver[0] in _KEPT]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_constructor("!number", _number)
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver("!number", _NUMBER, list("+-.0123456789"))
+
+
+def parse(source: str | bytes, where: str) -> Any:
+    """`where` names the source in errors. Bytes may be UTF-8 or UTF-16."""
+    if len(source) > MAX_BYTES:
+        raise UserError(f"{where} is larger than a config may be ({MAX_BYTES:,} bytes)")
+    try:
+        _check_size(yaml.compose(source, _Loader), where)
+        return yaml.load(source, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise UserError(f"{where}{line}: {cause}") from None
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{where} is not UTF-8 text: {error.reason} at {error.position}") from None
+    except RecursionError:
+        raise UserError(f"{where} is nested too deeply to be a config") from None
+    except (ValueError, KeyError, AttributeError) as error:
+        raise UserError(f"{where} has a value that cannot be read: {error!s:.100}") from None
+
+
+def dump(tree: Any) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _check_size(root: Any, where: str) -> None:
+    """Aliases let a small file stand for a huge or an endless tree."""
+    waiting = [root]
+    for _ in range(MAX_VALUES):
+        if not waiting or len(waiting) > MAX_VALUES:
+            break
+        node = waiting.pop()
+        children = node if isinstance(node, tuple) else getattr(node, "value", "")
+        waiting += [] if isinstance(children, str) else children
+    if waiting:
+        raise UserError(f"{where} has more than {MAX_VALUES:,} values once aliases are expanded")

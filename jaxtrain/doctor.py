@@ -1,0 +1,37 @@
+"""What this machine has, and which kernels can run on it."""
+
+import platform
+import shutil
+from collections.abc import Iterator
+from importlib import metadata
+
+import jax
+
+from jaxtrain.files import cache_dir
+from kernels_pallas.attention import Call, resolve_backend
+from kernels_pallas.attention.api import BACKENDS
+
+_PACKAGES = ("jaxtrain", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")
+_TYPICAL = Call(1, 4096, 4096, 32, 8, 128, 128, "bfloat16", causal=True, segments=True)
+
+
+def findings() -> Iterator[tuple[str, str]]:
+    yield "python", platform.python_version()
+    for package in _PACKAGES:
+        try:
+            yield package, metadata.version(package)
+        except metadata.PackageNotFoundError:
+            yield package, "not installed"
+
+    device = jax.devices()[0]
+    yield "devices", f"{jax.device_count()} × {device.device_kind}"
+    if device.platform == "cpu" and shutil.which("nvidia-smi"):
+        yield "warning", "there is an NVIDIA driver, and JAX uses no GPU; install jaxtrain[cuda]"
+    yield "cache", str(cache_dir())
+
+    for name in BACKENDS:
+        try:
+            resolve_backend(name, _TYPICAL)
+            yield f"{name} attention", "available"
+        except ValueError as error:
+            yield f"{name} attention", f"not available: {str(error).partition(': ')[2]}"

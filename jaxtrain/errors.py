@@ -1,0 +1,56 @@
+"""Failures that one message explains, with no traceback."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class RunError(Exception):
+    """The run cannot go on, for a reason that the message gives."""
+
+    exit_code = 1
+
+
+class UserError(RunError):
+    """A mistake in the config, the data or the call. The message names it and its fix."""
+
+    exit_code = 2
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """Turns a `RunError` into its message and exit code, and Ctrl-C into exit code 130."""
+    try:
+        yield
+    except RunError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        raise SystemExit(error.exit_code) from None
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        raise SystemExit(130) from None
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, which a file's name or content could send to the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def either(choices: Iterable[object]) -> str:
+    """Lists alternatives: "1, 2 or 4"."""
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def divisors(number: int, most: int = 8) -> str:
+    """The smallest divisors of `number`, as alternatives."""
+    return either([n for n in range(1, min(number, 4096) + 1) if number % n == 0][:most])
+
+
+def suggest(found: str, choices: Iterable[str], synonyms: Mapping[str, str] | None = None) -> str:
+    """The likeliest meaning of a misspelt name or, failing that, every choice."""
+    choices = list(choices)
+    meanings = {word: name for word, name in (synonyms or {}).items() if name in choices}
+    meanings |= {name: name for name in choices}
+    close = get_close_matches(found.lower(), meanings, n=1)
+    return f"did you mean {meanings[close[0]]}?" if close else f"use {either(choices)}"

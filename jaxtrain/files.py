@@ -1,0 +1,51 @@
+"""Writing files so that a crash leaves either the old content or the new."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from jaxtrain.errors import RunError
+
+
+def cache_dir() -> Path:
+    """Where everything that can be made again is kept."""
+    if chosen := os.environ.get("JAXTRAIN_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxtrain"
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        commit(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def commit(partial: Path, path: Path) -> None:
+    """Renames a finished file, or a folder of files, once its content is on the disk."""
+    for written in (*partial.glob("*"), partial):
+        _sync(written)
+    partial.replace(path)
+    _sync(path.parent)
+
+
+@contextmanager
+def explain_os_errors(doing: str, kind: type[RunError] = RunError) -> Iterator[None]:
+    """Reports a full disk or a missing permission as "cannot `doing`", with its cause."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"cannot {doing}: {error}") from error
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

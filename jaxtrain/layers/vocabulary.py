@@ -1,0 +1,66 @@
+"""A table with one row for each token: the embedding, the output head, or both."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxtrain.layers.weights import weight
+from jaxtrain.parallel.rules import gather_weight, mesh_axes, per_device, spec
+from kernels_pallas.cross_entropy import cross_entropy
+
+
+class Vocabulary(nnx.Module):
+    """Rows from `size` on are padding. They stay 0 and have no part in any result."""
+
+    def __init__(self, size: int, padded_size: int, dim: int, std: float, rngs: nnx.Rngs) -> None:
+        is_word = jnp.arange(padded_size)[:, None] < size
+        values = std * jax.random.normal(rngs.params(), (padded_size, dim))
+        self.table = weight(jnp.where(is_word, values, 0.0), "vocab", "embed")
+        self.size = size
+
+    def embed(self, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """`[tokens]` to `[tokens, dim]`.
+
+        The table never moves. Each device looks its neighbours' tokens up in its own shard, and
+        they exchange the results, which are far smaller.
+        """
+        feature_axes, vocab_axes = mesh_axes("embed"), mesh_axes("vocab")
+
+        def look_up(table: jax.Array, tokens: jax.Array) -> jax.Array:
+            if feature_axes:
+                tokens = jax.lax.all_gather(tokens, feature_axes, tiled=True)
+            if vocab_axes:
+                tokens -= len(table) * jax.lax.axis_index(vocab_axes)
+            rows = table.at[tokens].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            rows = rows.astype(dtype)
+            if feature_axes:
+                rows = jax.lax.all_to_all(rows, feature_axes, 0, 1, tiled=True)
+            return jax.lax.psum_scatter(rows, vocab_axes, tiled=True) if vocab_axes else rows
+
+        in_specs = (spec("vocab", "embed"), spec("batch"))
+        return per_device(look_up, in_specs, spec("tokens", None))(self.table[...], tokens)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """`[tokens, dim]` to float32 `[tokens, size]`."""
+        table = self.table[: self.size].astype(hidden.dtype)
+        return jnp.einsum("td,vd->tv", hidden, table, preferred_element_type=jnp.float32)
+
+    def cross_entropy(self, hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        """The weighted sum of the targets' losses. No device holds more than a chunk of logits."""
+        feature_axes, vocab_axes = mesh_axes("embed"), mesh_axes("vocab")
+
+        def loss(
+            hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array
+        ) -> jax.Array:
+            if vocab_axes:
+                hidden = jax.lax.all_gather(hidden, vocab_axes, tiled=True)
+            if feature_axes:
+                table = gather_weight(table, feature_axes, 1, hidden.dtype)
+            return cross_entropy(
+                hidden, table, targets, weights, vocab_size=self.size, vocab_axis=vocab_axes
+            )[None]
+
+        in_specs = (spec("tokens", None), spec("vocab", "embed"), spec("batch"), spec("batch"))
+        sums = per_device(loss, in_specs, spec("batch"))(hidden, self.table[...], targets, weights)
+        return sums.sum()

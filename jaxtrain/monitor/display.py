@@ -1,0 +1,74 @@
+"""Progress on standard error: a live bar on a terminal, and plain lines anywhere."""
+
+import logging
+import statistics
+import sys
+from collections import deque
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from jaxtrain.errors import printable
+from jaxtrain.monitor.metrics import Row
+
+log = logging.getLogger(__name__)
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        # Looked up each time, since a live bar replaces the stream to keep itself at the bottom.
+        print(level + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def log_to_stderr(verbose: bool) -> None:
+    """Shows this project's warnings and, if `verbose`, its progress."""
+    for name in ("jaxtrain", "kernels_pallas"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [_StandardError()], False
+        logger.setLevel(logging.INFO if verbose else logging.WARNING)
+
+
+class Display:
+    def __init__(self, steps: int, every: int) -> None:
+        self._steps, self._every = steps, every
+        self._recent: deque[Row] = deque(maxlen=25)
+        self._bar: Progress | None = None
+
+    def show(self, row: Row) -> None:
+        step = row["step"]
+        where = f"step {step:>{len(str(self._steps))}}/{self._steps}"
+        if "eval_loss" in row:
+            log.info("%s  eval_loss %.4f", where, row["eval_loss"])
+            return
+        self._recent.append(row)
+        summary = self._summary(row)
+        if self._bar is None and (console := Console(stderr=True)).is_interactive:
+            text = TextColumn("{task.description}", markup=False)
+            self._bar = Progress(BarColumn(12), text, console=console, refresh_per_second=4)
+            self._bar.add_task("", total=self._steps)
+            self._bar.start()
+        if self._bar:
+            self._bar.update(
+                self._bar.task_ids[0], completed=step, description=f"{where}  {summary}"
+            )
+        if step % self._every == 0 or step == self._steps or len(self._recent) == 1:
+            log.info("%s  %s", where, summary)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], visible=False)
+            self._bar.stop()
+
+    def _summary(self, row: Row) -> str:
+        def usual(key: str) -> float:
+            """The median, which a compilation or a save does not move."""
+            return statistics.median(recent[key] for recent in self._recent)
+
+        loss = f"loss {row['loss']:.4f}"
+        if len(self._recent) == 1:
+            return f"{loss}  after {row['step_seconds']:.1f} s, with compilation"
+        rate = f"MFU {usual('mfu'):.1%}" if "mfu" in row else f"{usual('tflops'):.3g} TFLOP/s"
+        minutes, seconds = divmod(round((self._steps - row["step"]) * usual("step_seconds")), 60)
+        left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+        return f"{loss}  {usual('tokens_per_second'):,.0f} tokens/s  {rate}  {left}"

@@ -1,0 +1,126 @@
+"""Joins the processes of a run, and keeps them in agreement."""
+
+import json
+import os
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxtrain.errors import RunError, UserError
+
+T = TypeVar("T")
+
+_ADDRESS, _COUNT, _INDEX = "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"
+_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+
+
+def join_hosts() -> None:
+    """Starts `jax.distributed` if the environment describes several processes."""
+    if jax.distributed.is_initialized() or not (settings := cluster_settings(os.environ)):
+        return
+    # That service swallows SIGTERM, for a program that polls it.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(**settings)
+
+
+def cluster_settings(env: Mapping[str, str]) -> dict[str, Any] | None:
+    """The arguments of `jax.distributed.initialize`, or None for a process that is alone.
+
+    Explicit settings come first, then Open MPI (which may run inside a Slurm job), then `srun`.
+    No cloud's metadata server is ever asked.
+    """
+    address, detection, local_rank = env.get(_ADDRESS), "deactivate", None
+    if _COUNT in env or _INDEX in env:
+        count, index = _integer(env, _COUNT), _integer(env, _INDEX)
+    elif "OMPI_COMM_WORLD_SIZE" in env:
+        count, index, local_count, rank = (
+            _integer(env, f"OMPI_COMM_WORLD_{name}")
+            for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK")
+        )
+        local_rank = rank if local_count > 1 else None
+        if not address and local_count == count:
+            job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", "")
+            address = f"127.0.0.1:{61440 + zlib.crc32(job.encode()) % 4096}"
+        elif not address and "OMPI_MCA_orte_hnp_uri" in env:
+            detection = "ompi"
+    elif "SLURM_STEP_NUM_TASKS" in env and "SLURM_STEP_NODELIST" in env:
+        count, index = _integer(env, "SLURM_STEP_NUM_TASKS"), _integer(env, "SLURM_PROCID")
+        if count > _integer(env, "SLURM_STEP_NUM_NODES"):
+            local_rank = _integer(env, "SLURM_LOCALID")
+        detection = "deactivate" if address else "slurm"
+    elif address:
+        raise UserError(f"{_ADDRESS} is set, so set {_COUNT} and {_INDEX} too, or unset it")
+    else:
+        return None
+
+    if not 0 <= index < count:
+        raise UserError(f"{_INDEX}={index} must be at least 0 and less than {_COUNT}={count}")
+    if count == 1:
+        return None
+    host, _, port = (address or "").rpartition(":")
+    if detection == "deactivate" and not (host and port.isdecimal() and int(port) < 2**16):
+        raise UserError(
+            f"{count} processes need {_ADDRESS}=HOST:PORT, with the host of process 0 and a free "
+            f"port (under mpirun, pass it with -x); found {address!r}"
+        )
+    settings: dict[str, Any] = {
+        "coordinator_address": address,
+        "num_processes": count,
+        "process_id": index,
+        "cluster_detection_method": detection,
+    }
+    if host in _LOOPBACK and "JAX_COORDINATOR_BIND_ADDRESS" not in env:
+        settings["coordinator_bind_address"] = address
+    if "JAX_LOCAL_DEVICE_IDS" not in env:
+        # JAX would give each process one GPU, even one that has its host to itself. An empty
+        # list leaves it all that it sees, which is also right when it was bound to a single GPU.
+        is_bound = len(env.get("CUDA_VISIBLE_DEVICES", ",").split(",")) == 1
+        settings["local_device_ids"] = [] if local_rank is None or is_bound else [local_rank]
+    return settings
+
+
+def _integer(env: Mapping[str, str], name: str) -> int:
+    try:
+        return int(env[name])
+    except (KeyError, ValueError):
+        raise UserError(f"set {name} to a whole number; found {env.get(name)!r}") from None
+
+
+def is_primary() -> bool:
+    """Whether this is the one process that writes logs and the run folder's own files."""
+    return jax.process_index() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Every process's `value`, sent as JSON. All must call it, from the main thread."""
+    if jax.process_count() == 1:
+        return [value]
+    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    lengths = multihost_utils.process_allgather(np.int32(len(data)))
+    # Few different sizes mean few compilations.
+    size = max(1024, 1 << int(lengths.max()).bit_length())
+    rows = multihost_utils.process_allgather(np.pad(data, (0, size - len(data))))
+    return [json.loads(row[:n].tobytes()) for row, n in zip(rows, lengths, strict=True)]
+
+
+def together(action: Callable[[], T]) -> T:
+    """Runs `action` on every process. If it fails on one, all raise, and none is left waiting."""
+    try:
+        result = action()
+    except Exception as error:
+        is_explained = isinstance(error, RunError)
+        gather([isinstance(error, UserError), str(error) if is_explained else repr(error)])
+        raise
+    for index, failure in enumerate(gather(None)):
+        if failure:
+            raise (UserError if failure[0] else RunError)(f"on process {index}: {failure[1]}")
+    return result
+
+
+def from_primary(action: Callable[[], T]) -> T:
+    """Runs `action` on the primary alone, and gives all processes its result (JSON) or error."""
+    return gather(together(lambda: action() if is_primary() else None))[0]

@@ -1,0 +1,87 @@
+"""The mesh of devices."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+import numpy as np
+from jax.sharding import AxisType, Mesh
+from pydantic import AfterValidator, model_validator
+
+from jaxtrain.errors import UserError, divisors
+from jaxtrain.section import Section
+
+log = logging.getLogger(__name__)
+
+AXES = ("data", "fsdp", "tensor")
+"""From the axis that communicates least to the one that communicates most."""
+
+
+def _check_size(size: int) -> int:
+    if size < 1 and size != -1:
+        raise ValueError(f"must be at least 1, or -1 for the devices that are left; found {size}")
+    return size
+
+
+def _check_unused(size: int) -> int:
+    if size != 1:
+        raise ValueError(f"must be 1, since this kind of parallelism is not built; found {size}")
+    return size
+
+
+Size = Annotated[int, AfterValidator(_check_size)]
+Unused = Annotated[int, AfterValidator(_check_unused)]
+
+
+class MeshConfig(Section):
+    data: Size = 1
+    """Replicas of the weights."""
+    fsdp: Size | None = None
+    """Shards of the weights and optimizer state. By default -1, unless another axis is."""
+    tensor: Size = 1
+    """Shards of each layer's heads, MLP and vocabulary."""
+    context: Unused = 1
+    """Reserved."""
+    expert: Unused = 1
+    """Reserved."""
+    pipeline: Unused = 1
+    """Reserved."""
+
+    @model_validator(mode="after")
+    def _one_axis_takes_the_rest(self) -> Self:
+        self.fill(fsdp=1 if -1 in (self.data, self.tensor) else -1)
+        if len(free := [axis for axis in AXES if getattr(self, axis) == -1]) > 1:
+            raise ValueError(f"only one axis can be -1; set mesh.{free[0]} or mesh.{free[1]}")
+        return self
+
+    def sizes(self, devices: int) -> dict[str, int]:
+        sizes = {axis: getattr(self, axis) for axis in AXES}
+        fixed = {axis: size for axis, size in sizes.items() if size != -1}
+        product = math.prod(fixed.values())
+        named = " × ".join(f"mesh.{axis}={size}" for axis, size in fixed.items() if size > 1)
+        if len(fixed) == len(sizes) and product != devices:
+            raise UserError(
+                f"{named or 'a mesh of ones'} needs {product} device(s), and there are {devices}; "
+                "set one axis to -1 to take what is left, or emulate devices with --cpu-devices"
+            )
+        if devices % product:
+            raise UserError(
+                f"{named} does not divide the {devices} device(s); make that {divisors(devices)}, "
+                "or emulate devices with --cpu-devices"
+            )
+        return {axis: fixed.get(axis, devices // product) for axis in AXES}
+
+    def build(self, devices: Sequence[Any]) -> Mesh:
+        """Lays `devices` out host by host, so that the last axes stay on the fastest links."""
+        sizes = self.sizes(len(devices))
+        ordered = sorted(devices, key=lambda d: (_host(d), d.process_index, d.id))
+        grid = np.array(ordered).reshape(tuple(sizes.values()))
+        if any(_host(row[0]) != _host(row[-1]) for row in grid.reshape(-1, sizes["tensor"])):
+            log.warning("mesh.tensor=%d spans hosts, which is usually slow", sizes["tensor"])
+        return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def _host(device: Any) -> int:
+    """XLA numbers GPUs that share a host or an NVLink fabric alike, whatever their processes."""
+    return getattr(device, "slice_index", 0)

@@ -1,0 +1,82 @@
+"""The table from logical axis names to mesh axes, and the ways that layers use it.
+
+Everything here reads the ambient mesh. With none set, it acts as on one device.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jaxtrain.errors import UserError, divisors
+
+RULES: dict[str, tuple[str, ...]] = {
+    # Activations
+    "batch": ("data", "fsdp"),  # rows, or their tokens end to end
+    "tokens": ("data", "fsdp", "tensor"),  # the same tokens between layers: sequence parallelism
+    # Weights, and the features of the activations that they produce
+    "embed": ("fsdp",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+}
+
+Names = tuple[str | None, ...]
+"""One logical name for each axis of an array; None for an axis that is never split."""
+
+
+def mesh_axes(name: str | None) -> tuple[str, ...]:
+    """The mesh axes, of more than one device, that split a logical axis."""
+    sizes = jax.sharding.get_abstract_mesh().shape
+    return tuple(axis for axis in (RULES[name] if name else ()) if sizes.get(axis, 1) > 1)
+
+
+def shards(name: str) -> int:
+    return math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in mesh_axes(name))
+
+
+def spec(*names: str | None) -> PartitionSpec:
+    return PartitionSpec(*(mesh_axes(name) or None for name in names))
+
+
+def constrain(x: jax.Array, *names: str | None) -> jax.Array:
+    """Tells the partitioner how `x`, and its gradient, are split."""
+    return x if _is_one_device() else jax.lax.with_sharding_constraint(x, spec(*names))
+
+
+def per_device(function: Callable[..., Any], in_specs: Sequence[Any], out_specs: Any) -> Any:
+    """`function` over each device's shards, which does its own communication."""
+    if _is_one_device():
+        return function
+    return jax.shard_map(function, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False)
+
+
+def check_divides(name: str, size: int, what: str) -> None:
+    """Refuses a mesh that would split `what`, whose logical axis is `name`, unevenly."""
+    if size % shards(name):
+        sizes = jax.sharding.get_abstract_mesh().shape
+        axes = " × ".join(f"mesh.{axis}={sizes[axis]}" for axis in mesh_axes(name))
+        raise UserError(f"{axes} does not divide {what}; use {divisors(size)}")
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def gather_weight(shard: jax.Array, axes: tuple[str, ...], dim: int, dtype: Any) -> jax.Array:
+    """Inside `per_device`: all-gathers in `dtype`, and reduce-scatters the gradient in float32."""
+    whole = jax.lax.all_gather(shard.astype(dtype), axes, axis=dim, tiled=True)
+    return whole.astype(jnp.float32)
+
+
+gather_weight.defvjp(
+    lambda shard, axes, dim, dtype: (gather_weight(shard, axes, dim, dtype), None),
+    lambda axes, dim, dtype, _, gradient: (
+        jax.lax.psum_scatter(gradient, axes, scatter_dimension=dim, tiled=True),
+    ),
+)
+
+
+def _is_one_device() -> bool:
+    return jax.sharding.get_abstract_mesh().size <= 1

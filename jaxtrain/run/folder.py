@@ -1,0 +1,109 @@
+"""The run folder, and who may write to it.
+
+`run.json` marks a folder as a run's. It records what a resumed run must not change, apart from
+`config.yaml`, which a user may well edit and run again.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from jaxtrain.config import Config, syntax
+from jaxtrain.config.load import validate
+from jaxtrain.errors import UserError
+from jaxtrain.files import explain_os_errors, write_atomically
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+# These give the weights, the optimizer's state and the data's position their meaning.
+_FIXED = ("model.", "run.seed", "data.seq_len", "data.pack", "optimizer.name")
+
+
+class RunFolder:
+    def __init__(self, name: str) -> None:
+        if "://" in name:
+            raise UserError(f"run.dir={name} is a URL; use a folder that every host has mounted")
+        self.path = Path(os.path.expanduser(name))  # noqa: PTH111
+        self.record = self.path / "run.json"
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.profile = self.path / "profile"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out. The system drops the lock if this process is killed."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        with explain_os_errors(f"write to run.dir={self.path}", UserError):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                message = f"another run is using {self.path}; stop it, or set another run.dir"
+                raise UserError(message) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def check(self, config: Config, data_digest: str) -> dict[str, Any]:
+        """Refuses a folder that holds anything but this run, and returns its record."""
+        advice = "set another run.dir, or delete the folder to start again"
+        if not self.record.exists():
+            for path in (self.config, self.metrics, self.checkpoints):
+                if path.exists():
+                    raise UserError(
+                        f"{path} exists, and no jaxtrain run wrote it; set another run.dir"
+                    )
+            return {}
+        record = self._read_record()
+        has_rows = self.metrics.exists() and self.metrics.stat().st_size > 0
+        if not (has_rows or any(self.checkpoints.glob("*"))):
+            return {}
+
+        before, now = _flatten(validate(record["config"])), _flatten(config)
+        changed = [key for key in before | now if before.get(key) != now.get(key)]
+        for key in changed:
+            if key.startswith(_FIXED):
+                raise UserError(
+                    f"{self.path} holds a run with {key}={before.get(key)}, and this one has "
+                    f"{key}={now.get(key)}; {advice}"
+                )
+        if record["data"] != data_digest:
+            raise UserError(
+                f"{self.path} holds a run on other tokens: the text of data.train, or the "
+                f"tokenizer, has changed; {advice}"
+            )
+        for key in changed:
+            log.info("Changed for this run: %s, from %s to %s", key, before.get(key), now.get(key))
+        return record
+
+    def write(self, config: Config, data_digest: str, attention: dict[str, str]) -> None:
+        tree = config.model_dump()
+        record = {"format": FORMAT, "data": data_digest, "attention": attention, "config": tree}
+        with explain_os_errors(f"write to run.dir={self.path}"):
+            write_atomically(self.record, json.dumps(record, indent=2) + "\n")
+            write_atomically(self.config, syntax.dump(tree))
+
+    def _read_record(self) -> dict[str, Any]:
+        try:
+            record = json.loads(self.record.read_bytes())
+            is_newer = record["format"] > FORMAT
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self.record} is not a jaxtrain run's record: {error!r}") from None
+        if is_newer:
+            raise UserError(f"{self.path} was written by a newer jaxtrain; upgrade to resume it")
+        return dict(record)
+
+
+def _flatten(config: Config) -> dict[str, Any]:
+    sections = config.model_dump().items()
+    return {f"{name}.{k}": v for name, section in sections for k, v in (section or {}).items()}

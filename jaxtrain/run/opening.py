@@ -1,0 +1,115 @@
+"""Gets a run ready. Whatever can be refused is refused here, before anything is compiled."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import jax
+
+from jaxtrain.build import check_layout
+from jaxtrain.checkpoint.manager import Checkpoints, Progress
+from jaxtrain.config import Config
+from jaxtrain.config.schema import amend
+from jaxtrain.data.corpus import Corpus, prepare
+from jaxtrain.data.tokenizers import load_tokenizer
+from jaxtrain.errors import UserError
+from jaxtrain.files import cache_dir
+from jaxtrain.parallel import hosts
+from jaxtrain.run.folder import RunFolder
+from jaxtrain.run.run import Run
+from kernels_pallas.attention import Call, choose_backend, eligible_backends
+
+log = logging.getLogger(__name__)
+
+# A network file system may take a while to show one host what another has just written.
+_SHARED_FOLDER_SECONDS = 65
+
+
+@contextmanager
+def open_run(config: Config) -> Iterator[Run]:
+    """Builds the mesh, prepares the data and takes the run folder, on every process.
+
+    On leaving, it waits for the last checkpoint to be written.
+    """
+    _check_same("config", config.model_dump())
+    mesh, folder = config.mesh.build(jax.devices()), RunFolder(config.run.dir)
+    call = check_layout(config, mesh)
+    config, corpus = hosts.together(lambda: prepare_data(config))
+    _check_same("data", [rows.store.digest for rows in corpus.splits().values()])
+    digest = corpus.train.store.digest
+
+    with ExitStack() as stack:
+        hosts.from_primary(lambda: stack.enter_context(folder.locked()))
+        record = hosts.from_primary(lambda: folder.check(config, digest))
+        hosts.together(lambda: _check_shared(folder))
+        if not record:
+            hosts.from_primary(lambda: folder.write(config, digest, {}))
+        checkpoints = Checkpoints(folder.checkpoints, config.checkpoint)
+        stack.callback(checkpoints.close)
+        progress = checkpoints.newest()
+        steps, examples = _what_is_left(config, len(corpus.train), progress)
+
+        attention = hosts.from_primary(lambda: _attention(config, call, record.get("attention")))
+        hosts.from_primary(lambda: folder.write(config, digest, attention))
+        settled = amend(config, "train", steps=steps, epochs=None, attention=attention["backend"])
+        yield Run(settled, mesh, corpus, folder, checkpoints, progress, examples)
+
+
+def prepare_data(config: Config) -> tuple[Config, Corpus]:
+    """The corpus, and the config with the vocabulary's size filled in."""
+    tokenizer = load_tokenizer(config.data)
+    needed = tokenizer.vocab_size
+    size = config.model.vocab_size or needed
+    found = f"data.tokenizer={config.data.tokenizer} has {needed} tokens"
+    if size < needed:
+        raise UserError(f"{found}, more than model.vocab_size={size}; raise that, or leave it out")
+    corpus = prepare(config.data, tokenizer)
+    if size > 2 * needed:
+        log.info("Most of model.vocab_size=%d goes unused: %s", size, found)
+    return amend(config, "model", vocab_size=size), corpus
+
+
+def _what_is_left(config: Config, rows: int, progress: Progress) -> tuple[int, range]:
+    """The run's last step, and the examples from here to there."""
+    train = config.train
+    if train.epochs is not None:
+        end, key = max(1, round(train.epochs * rows)), f"train.epochs={train.epochs:g}"
+    else:
+        end = progress.examples + ((train.steps or 0) - progress.step) * train.batch_size
+        key = f"train.steps={train.steps}"
+    if end < progress.examples:
+        raise UserError(
+            f"{config.run.dir} is at step {progress.step}, which is past {key}; raise that, or "
+            "set another run.dir"
+        )
+    examples = range(progress.examples, end)
+    return progress.step + math.ceil(len(examples) / train.batch_size), examples
+
+
+def _attention(config: Config, call: Call, earlier: dict[str, str] | None) -> dict[str, str]:
+    """Back ends round differently, so a resumed run keeps the one that it had, if it can."""
+    situation = f"{config.train.attention} on {jax.local_devices()[0].device_kind} for {call}"
+    if config.train.attention != "auto":
+        return {"backend": config.train.attention, "for": situation}
+    if earlier and earlier["for"] == situation and earlier["backend"] in eligible_backends(call):
+        return earlier
+    return {"backend": choose_backend(call, cache_dir() / "kernels"), "for": situation}
+
+
+def _check_same(what: str, value: object) -> None:
+    first, *others = hosts.gather(value)
+    for index, other in enumerate(others, 1):
+        if other != first:
+            raise UserError(
+                f"process {index} and process 0 differ in their {what}; make it the same"
+            )
+
+
+def _check_shared(folder: RunFolder) -> None:
+    deadline = time.monotonic() + _SHARED_FOLDER_SECONDS
+    while not (folder.path / ".lock").exists():
+        if time.monotonic() > deadline:
+            raise UserError(f"run.dir={folder.path} must be on storage that all hosts share")
+        time.sleep(0.5)

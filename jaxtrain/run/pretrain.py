@@ -1,0 +1,17 @@
+"""The built-in run."""
+
+from jaxtrain.build import build_step
+from jaxtrain.config import Config
+from jaxtrain.errors import printable
+from jaxtrain.parallel.hosts import is_primary
+from jaxtrain.run.opening import open_run
+from jaxtrain.train.loop import fit
+
+
+def pretrain(config: Config) -> None:
+    """Starts or resumes `run.dir`, and prints its last losses once they are saved."""
+    with open_run(config) as run:
+        step = build_step(run.config, run.mesh)
+        fit(step, run.state(step), run.progress, run.batches(step), run.hooks(step))
+    if is_primary():
+        print(printable(run.summary()))

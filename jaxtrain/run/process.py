@@ -1,0 +1,20 @@
+"""What a process does once, before JAX starts."""
+
+import jax
+
+from jaxtrain.allocator import tune_allocator
+from jaxtrain.monitor.display import log_to_stderr
+from jaxtrain.parallel.hosts import is_primary, join_hosts
+
+
+def start_process(cpu_devices: int | None = None) -> None:
+    """Tunes the allocator, joins the other processes of the run, if any, and sets up logging.
+
+    Call it before any JAX computation. `cpu_devices` emulates that many devices in this process.
+    """
+    tune_allocator()
+    if cpu_devices is not None:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+    join_hosts()
+    log_to_stderr(verbose=is_primary())

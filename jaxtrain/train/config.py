@@ -1,0 +1,48 @@
+"""The `train` section."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from jaxtrain.errors import divisors
+from jaxtrain.section import Count, Natural, Positive, Section
+
+
+class TrainConfig(Section):
+    objective: Literal["lm"] = "lm"
+    """What is minimised."""
+    steps: Count | None = None
+    """The length of the run. Set this or `epochs`."""
+    epochs: Positive | None = None
+    """Passes over the data. The last batch is filled up with padding."""
+    batch_size: Count = 8
+    """Rows in a step, over all devices."""
+    microbatches: Count = 1
+    """Parts of a batch that are computed one after another."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of activations and matmuls. Weights, optimizer state and sums are always float32."""
+    remat: Literal["none", "selective", "full"] = "none"
+    """What the backward pass recomputes: nothing, all but matmuls and attention, or each block."""
+    scan: bool = False
+    """Whether the blocks compile as one loop, which is quicker to compile for a deep model."""
+    attention: Literal["auto", "mosaic", "cudnn", "portable", "reference"] = "auto"
+    """The attention kernel's back end."""
+    max_skipped_steps: Natural = 10
+    """The run stops after more steps than this in a row with a non-finite loss or gradient."""
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.steps is None and self.epochs is None:
+            raise ValueError("set train.steps or train.epochs")
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("train.steps and train.epochs are both set; set one of them to null")
+        if self.batch_size % self.microbatches:
+            raise ValueError(
+                f"train.microbatches={self.microbatches} does not divide "
+                f"train.batch_size={self.batch_size}; use {divisors(self.batch_size)}"
+            )
+        return self
+
+    @property
+    def microbatch_size(self) -> int:
+        return self.batch_size // self.microbatches

@@ -1,0 +1,72 @@
+"""From a batch to the objective's terms and the raw gradients."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.objectives import Objective, Terms
+from jaxtrain.parallel.rules import constrain
+from jaxtrain.train.blocks import run_blocks
+from jaxtrain.train.config import TrainConfig
+from jaxtrain.train.state import Blueprint, Params
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A model under an objective."""
+
+    blueprint: Blueprint
+    objective: Objective
+    config: TrainConfig
+
+    def evaluate(self, params: Params, batch: Any) -> tuple[Terms, Terms]:
+        """Each term's sum and its denominator, with no dropout."""
+        sums = accumulate(lambda part: self._sums(params, part, None), batch, self.config)
+        return sums, self.objective.denominators(batch)
+
+    def gradients(self, params: Params, batch: Any, keys: jax.Array) -> tuple[Terms, Params]:
+        """Each term, and the gradient of their total. `keys` holds a dropout key for each row."""
+        # A batch with no targets has a loss of 0, and not 0 / 0.
+        counts = {k: jnp.where(n == 0, 1, n) for k, n in self.objective.denominators(batch).items()}
+
+        def total(params: Params, part: Any, keys: jax.Array) -> tuple[jax.Array, Terms]:
+            terms = {k: s / counts[k] for k, s in self._sums(params, part, keys).items()}
+            return jnp.asarray(sum(terms.values())), terms
+
+        def microbatch(inputs: tuple[Any, jax.Array]) -> tuple[Terms, Params]:
+            grads, terms = jax.grad(total, has_aux=True)(params, *inputs)
+            specs = jax.tree.map(lambda sharding: sharding.spec, self.blueprint.shardings.params)
+            return terms, jax.lax.with_sharding_constraint(grads, specs)
+
+        return accumulate(microbatch, (batch, keys), self.config)
+
+    def _sums(self, params: Params, batch: Any, keys: jax.Array | None) -> Terms:
+        model = self.blueprint.model(params)
+        hidden = model.first(batch, jnp.dtype(self.config.dtype))
+        context = model.context(batch, keys, self.config.attention)
+        hidden = run_blocks(model.blocks, hidden, context, self.config)
+        return self.objective.sums(model.last(), hidden, batch)
+
+
+def accumulate(function: Callable[[Any], Any], batch: Any, config: TrainConfig) -> Any:
+    """Sums `function` over the microbatches of `batch`, in float32.
+
+    Microbatch `i` of `n` is rows `i::n`, so no row leaves its device.
+    """
+    if config.microbatches == 1:
+        return function(batch)
+
+    def split(x: jax.Array) -> jax.Array:
+        parts = x.reshape(-1, config.microbatches, *x.shape[1:]).swapaxes(0, 1)
+        return constrain(parts, None, "batch")
+
+    def add(total: Any, part: Any) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, once(part)), None
+
+    once, parts = jax.jit(function), jax.tree.map(split, batch)
+    shapes = jax.eval_shape(once, jax.tree.map(lambda x: x[0], parts))
+    zeros = jax.tree.map(lambda s: jnp.zeros(s.shape, jnp.float32), shapes)
+    return jax.lax.scan(add, zeros, parts)[0]

@@ -1,0 +1,134 @@
+"""The hooks of an ordinary run."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxtrain.checkpoint.manager import Checkpoints, Progress
+from jaxtrain.errors import RunError
+from jaxtrain.monitor.config import ProfileConfig
+from jaxtrain.monitor.display import Display
+from jaxtrain.monitor.metrics import MetricsFile, Row
+from jaxtrain.objectives import Terms
+from jaxtrain.section import Count, Section
+from jaxtrain.train.loop import Hook
+from jaxtrain.train.state import TrainState
+
+log = logging.getLogger(__name__)
+
+
+class EvalConfig(Section):
+    every: Count | None = 1000
+    """Steps between evaluations on `data.eval`; null for the last step alone."""
+    max_rows: Count | None = None
+    """Evaluates on the first rows only."""
+
+
+@dataclass
+class Periodic(Hook):
+    """Due every `every` steps, and on the last."""
+
+    every: int | None
+    last_step: int
+
+    def is_due(self, step: int) -> bool:
+        return step == self.last_step or (self.every is not None and step % self.every == 0)
+
+
+@dataclass
+class Evaluate(Periodic):
+    evaluate: Callable[[TrainState, Any], tuple[Terms, Terms]]
+    batches: Callable[[], Iterable[tuple[int, Any]]]
+
+    def visit(self, state: TrainState, progress: Progress) -> Row:
+        totals: tuple[Any, Any] = Counter(), Counter()
+        for _, batch in self.batches():
+            for total, terms in zip(totals, self.evaluate(state, batch), strict=True):
+                total.update({name: float(value) for name, value in terms.items()})
+        sums, counts = totals
+        row = {f"eval_{k}": sums[k] / counts[k] if counts[k] else math.nan for k in sums}
+        return row | {"eval_tokens": round(counts["loss"])}
+
+
+@dataclass
+class Save(Periodic):
+    checkpoints: Checkpoints
+    before: Callable[[], None]
+    """Makes durable whatever must not be older than the checkpoint."""
+
+    def visit(self, state: TrainState, progress: Progress) -> None:
+        self.before()
+        self.checkpoints.save(progress, state)
+
+
+@dataclass
+class Log(Hook):
+    """For the primary process alone."""
+
+    file: MetricsFile
+    display: Display
+    peak_tflops: float | None
+    """Of all the devices together."""
+
+    def record(self, row: Row) -> None:
+        if self.peak_tflops and "tflops" in row:
+            row = row | {"mfu": row["tflops"] / self.peak_tflops}
+        self.file.append(row)
+        self.display.show(row)
+
+    def close(self) -> None:
+        self.display.close()
+
+
+@dataclass
+class StopWhenDiverged(Hook):
+    max_skipped_steps: int
+    _streak: int = 0
+
+    def record(self, row: Row) -> None:
+        if "skipped" not in row:
+            return
+        self._streak = self._streak + 1 if row["skipped"] else 0
+        if self._streak > self.max_skipped_steps:
+            raise RunError(
+                f"the loss or its gradient was not finite for {self._streak} step(s) in a row, up "
+                f"to step {row['step']}, and none of them changed the weights; lower optimizer.lr, "
+                "or raise train.max_skipped_steps"
+            )
+        if self._streak and jax.process_index() == 0:
+            log.warning("step %d was skipped: its loss or gradient is not finite", row["step"])
+
+
+class Profile(Hook):
+    """Traces a window of steps, for XProf or Perfetto."""
+
+    def __init__(self, config: ProfileConfig, folder: Path, resumed_step: int) -> None:
+        self._folder, self._is_tracing = folder, False
+        self._before, self._last = config.start - 1, config.start + config.steps - 1
+        if self._before <= resumed_step < self._last:
+            self._start()
+
+    def is_due(self, step: int) -> bool:
+        return step in (self._before, self._last)
+
+    def visit(self, state: TrainState, progress: Progress) -> None:
+        if progress.step == self._before:
+            self._start()
+        else:
+            self.close()
+
+    def close(self) -> None:
+        if self._is_tracing:
+            self._is_tracing = False
+            jax.profiler.stop_trace()
+            log.info("Wrote a profile to %s", self._folder)
+
+    def _start(self) -> None:
+        jax.profiler.start_trace(self._folder)
+        self._is_tracing = True

@@ -1,0 +1,87 @@
+"""The training loop, and the seam by which anything else joins it."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import jax
+
+from jaxtrain.checkpoint.manager import Progress
+from jaxtrain.monitor.metrics import Row
+from jaxtrain.objectives import Terms
+from jaxtrain.train.state import TrainState
+
+
+class Hook:
+    """Called by the loop between steps, on every process. Override what you need."""
+
+    def record(self, row: Row) -> None:
+        """Receives each row of metrics, in order, while the next step is already running."""
+
+    def is_due(self, step: int) -> bool:
+        """Whether to `visit` the state after this step. It must be the same on all processes."""
+        return False
+
+    def visit(self, state: TrainState, progress: Progress) -> Row | None:
+        """Sees the state, with the devices idle, and may return metrics. Keep no hold of it."""
+        return None
+
+    def close(self) -> None:
+        """Called when the loop ends, even by an error."""
+
+
+def fit(
+    step: Callable[[TrainState, Any], tuple[TrainState, Terms]],
+    state: TrainState,
+    progress: Progress,
+    batches: Iterable[tuple[int, Any]],
+    hooks: Sequence[Hook],
+) -> TrainState:
+    """Takes a step on each batch, and returns the last state.
+
+    A step is dispatched before the metrics of the one before it are read, so the devices never
+    wait for the host, and never more than two steps are in flight.
+    """
+    ledger = _Ledger(progress, hooks)
+    with ExitStack() as stack:
+        for hook in hooks:
+            stack.callback(hook.close)
+        for number, (examples, batch) in enumerate(batches, progress.step + 1):
+            state, metrics = step(state, batch)
+            ledger.in_flight.append((examples, metrics))
+            due = [hook for hook in hooks if hook.is_due(number)]
+            ledger.settle(leave=0 if due else 1)
+            for hook in due:
+                if row := hook.visit(state, ledger.progress):
+                    ledger.publish(row)
+                ledger.clock = time.perf_counter()
+        ledger.settle(leave=0)
+    return state
+
+
+class _Ledger:
+    """Turns the metrics of finished steps into rows."""
+
+    def __init__(self, progress: Progress, hooks: Sequence[Hook]) -> None:
+        self.progress, self._hooks = progress, hooks
+        self.in_flight: deque[tuple[int, Terms]] = deque()
+        self.clock = time.perf_counter()
+
+    def settle(self, leave: int) -> None:
+        while len(self.in_flight) > leave:
+            examples, metrics = self.in_flight.popleft()
+            row = {name: value.item() for name, value in jax.device_get(metrics).items()}
+            started, self.clock = self.clock, time.perf_counter()
+            seconds, tokens = self.clock - started, row.pop("tokens")
+            step, _, earlier_tokens = self.progress
+            self.progress = Progress(step + 1, examples, earlier_tokens + tokens)
+            row["tflops"] = row.pop("flops") / seconds / 1e12
+            row |= {"step_seconds": seconds, "tokens_per_second": tokens / seconds}
+            self.publish({"loss": row["loss"], "tokens": self.progress.tokens, **row})
+
+    def publish(self, row: Row) -> None:
+        row = {"step": self.progress.step, **row}
+        for hook in self._hooks:
+            hook.record(row)

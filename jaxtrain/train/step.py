@@ -1,0 +1,76 @@
+"""The training step as one jitted program over the whole mesh."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from jaxtrain.objectives import Terms
+from jaxtrain.parallel.rules import spec
+from jaxtrain.train.gradients import Loss
+from jaxtrain.train.state import Params, TrainState, dropout_keys
+from jaxtrain.train.update import Update
+
+GPU_OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True}
+"""Overlaps collectives with compute. An option that `XLA_FLAGS` names is left to the user."""
+
+
+class Step:
+    """`step(state, batch)` gives the next state and the step's metrics, and consumes `state`."""
+
+    def __init__(self, loss: Loss, update: Update, mesh: Mesh, seed: int) -> None:
+        self._loss, self._update, self._mesh, self._seed = loss, update, mesh, seed
+        self.shapes = loss.blueprint.shapes
+        """The state's shapes, dtypes and shardings."""
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            self.batch_sharding = NamedSharding(mesh, spec("batch"))
+            everywhere = NamedSharding(mesh, spec())
+        state = loss.blueprint.shardings
+        self._train = self._jit(self._step, (state, everywhere), donate_argnums=0)
+        self._evaluate = self._jit(loss.evaluate, everywhere)
+        self._gradients = self._jit(self._raw_gradients, (everywhere, state.params))
+
+    def init(self) -> TrainState:
+        return self._loss.blueprint.initializer()(self._seed)
+
+    def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Terms]:
+        return self._train(state, batch)
+
+    def evaluate(self, state: TrainState, batch: Any) -> tuple[Terms, Terms]:
+        """Each term's sum over the batch, and its denominator."""
+        return self._evaluate(state.params, batch)
+
+    def gradients(self, state: TrainState, batch: Any) -> tuple[Terms, Params]:
+        """The terms and the gradients that the next step would have, before clipping."""
+        return self._gradients(state, batch)
+
+    def model(self, state: TrainState) -> Any:
+        """The NNX module with the state's weights."""
+        return self._loss.blueprint.model(state.params)
+
+    def lower(self, batch: Any) -> jax.stages.Lowered:
+        """The step for a batch of these shapes, ready to compile. It needs no real device."""
+        return self._train.lower(self.shapes, batch)
+
+    def _raw_gradients(self, state: TrainState, batch: Any) -> tuple[Terms, Params]:
+        keys = dropout_keys(self._seed, state.step + 1, self._loss.config.batch_size)
+        return self._loss.gradients(state.params, batch, keys)
+
+    def _step(self, state: TrainState, batch: Any) -> tuple[TrainState, Terms]:
+        work = self.model(state).work(batch)
+        terms, grads = self._raw_gradients(state, batch)
+        state, metrics = self._update(state, terms, grads)
+        return state, terms | metrics | work
+
+    def _jit(self, function: Callable[..., Any], out_shardings: Any, **options: Any) -> Any:
+        def train_step(state: Any, batch: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
+                return function(state, batch)
+
+        if self._mesh.devices.flat[0].platform == "gpu":
+            flags = os.environ.get("XLA_FLAGS", "")
+            options["compiler_options"] = {k: v for k, v in GPU_OPTIONS.items() if k not in flags}
+        train_step.__name__ = function.__name__.strip("_")
+        return jax.jit(train_step, out_shardings=out_shardings, **options)
