@@ -5,7 +5,7 @@ step. Step `n` issues two wgmmas, its own scores and step `n - 1`'s weights time
 softmax while the second is in flight.
 
 Shared memory, at dim 128: Q 32 KiB, 2 stages of K 64 KiB, and 3 of V, which is held a step longer,
-96 KiB. At dim 64: Q 16 KiB, and 4 stages each, 128 KiB. Ids and lse add up to 7 KiB. The output
+96 KiB. At dim 64: Q 16 KiB, and 4 stages each, 128 KiB. Ids and lse add up to 9 KiB. The output
 leaves through Q's buffer.
 
 Barriers, beyond those of `launch`. In step `n` a consumer:
@@ -120,8 +120,8 @@ def _consume(consumer: Consumer, scale: float) -> Arrays:
         # `run_state` ends by waiting for every wgmma. It returns only its references, so the
         # softmax leaves through some that start as placeholders.
         placeholders = (softmax, registers.zeros(consumer.tile_shape), softmax.total)
-        accumulators = jax.tree.map(plgpu.ACC.init, (consumer.bias(slot, masked), out))
-        _, added, absorbed = pl.run_state(overlap)((*accumulators, placeholders))
+        scores, so_far = jax.tree.map(plgpu.ACC.init, (consumer.bias(slot, masked), out))
+        _, added, absorbed = pl.run_state(overlap)((scores, so_far, placeholders))
         return added, absorbed
 
     def advance(step: jax.Array, state: _State, masked: bool) -> _State:
