@@ -1,17 +1,39 @@
 """Gives every test 8 emulated CPU devices, a compilation cache and seeded property tests."""
 
+import importlib.util
+import logging
 import os
 from pathlib import Path
 
 import hypothesis
+import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
-    os.environ["XLA_FLAGS"] = (
-        f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=8"
-    )
+flags = ["--xla_force_host_platform_device_count=8"]
+if not importlib.util.find_spec("jax_cuda13_plugin"):
+    # This halves the time to compile, which is most of a test's. Code for GPUs stays optimised.
+    flags.append("--xla_backend_optimization_level=0")
+os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".cache/jax"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path, monkeypatch):
+    """No test sees the user's token stores, or the cluster that the tests run on."""
+    monkeypatch.setenv("JAXTRAIN_CACHE", str(tmp_path / "cache"))
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "OMPI_", "JAX_COORDINATOR", "JAX_NUM_PROC", "JAX_PROCESS")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def _logs_reach_caplog():
+    """The command line takes the project's loggers over; this gives them back."""
+    yield
+    for name in ("jaxtrain", "kernels_pallas"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate, logger.level = [], True, logging.NOTSET

@@ -11,8 +11,8 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from benchmarks.absent_h100 import COMPILER_OPTIONS, h100s
 from kernels_pallas.attention import mosaic
-from tests.support.h100 import COMPILER_OPTIONS, h100s
 from tests.support.mosaic_masks import mask_of
 
 pytestmark = [

@@ -1,0 +1,71 @@
+# Every target sets up what it needs, in .venv or under .venvs.
+
+# Modules are compiled as they are first imported, which is far less work than compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := --quiet --disable-pip-version-check --no-compile --prefer-binary
+NEWEST := -c constraints/jax-newest.txt
+PINS := pyproject.toml $(wildcard constraints/*.txt)
+TEST_TOOLS := pytest pytest-xdist pytest-timeout hypothesis
+H100_COMPILER := jax-cuda13-plugin jax-cuda13-pjrt \
+	nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-crt nvidia-cuda-runtime
+PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+
+.PHONY: quickstart test test-all test-slow test-h100 test-torch lint benchmark docs
+.NOTPARALLEL:
+
+quickstart: .venv/.installed
+	.venv/bin/jaxtrain train quickstart
+
+test: .venv/.test-tools
+	.venv/bin/python $(PYTEST) -m "not (slow or h100 or torch)"
+
+test-all: test test-slow test-h100 test-torch
+
+test-slow: .venv/.test-tools
+	.venv/bin/python $(PYTEST) -m "slow and not (h100 or torch)"
+
+test-h100: .venvs/h100-newest/.installed .venvs/h100-0.11/.installed
+	.venvs/h100-newest/bin/python $(PYTEST) -m h100
+	.venvs/h100-0.11/bin/python $(PYTEST) -m h100
+
+# Python 3.11 has the oldest JAX that is supported, so the quick tests run again here.
+test-torch: .venvs/torch/.installed
+	.venvs/torch/bin/python $(PYTEST) -m "torch or not (slow or h100)"
+
+lint: .venv/.lint-tools
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+benchmark: .venvs/torch/.installed
+	.venvs/torch/bin/python -m benchmarks.step
+
+docs: .venv/.installed
+	.venv/bin/python scripts/config_reference.py > docs/config.md
+
+.venv/.installed: $(PINS)
+	@scripts/make-venv .venv 11 20 $(PIP) $(NEWEST) --editable .
+	@touch $@
+
+.venv/.test-tools: .venv/.installed
+	.venv/bin/python -m pip install $(PIP) $(NEWEST) $(TEST_TOOLS)
+	@touch $@
+
+.venv/.lint-tools: .venv/.installed
+	.venv/bin/python -m pip install $(PIP) $(NEWEST) ruff mypy import-linter types-PyYAML
+	@touch $@
+
+.venvs/h100-newest/.installed: $(PINS)
+	@scripts/make-venv $(@D) 12 20 $(PIP) $(NEWEST) --editable . $(TEST_TOOLS) $(H100_COMPILER)
+	@touch $@
+
+.venvs/h100-0.11/.installed: $(PINS)
+	@scripts/make-venv $(@D) 12 20 $(PIP) -c constraints/jax-0.11.txt --editable . \
+		$(TEST_TOOLS) $(H100_COMPILER)
+	@touch $@
+
+.venvs/torch/.installed: $(PINS)
+	@scripts/make-venv $(@D) 11 11 $(PIP) $(NEWEST) --editable . $(TEST_TOOLS) torch transformers || \
+		scripts/make-venv $(@D) 12 20 $(PIP) $(NEWEST) --editable . $(TEST_TOOLS) torch transformers
+	@touch $@

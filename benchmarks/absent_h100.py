@@ -1,0 +1,29 @@
+"""H100s that are not there, to compile for. It needs JAX's CUDA plugin, and no driver."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+import jaxtrain
+from jaxtrain.batch import TextBatch
+from jaxtrain.config import Config
+
+# Triton GEMMs need a GPU to be tuned on.
+COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+
+
+def h100s(hosts: int = 1, per_host: int = 8) -> Sequence[Any]:
+    description = Path(__file__).with_suffix(".txtpb").read_text()
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=description, topology=f"1x{hosts}x{per_host}"
+    ).devices
+
+
+def compile_step(config: Config, gpus: int) -> jax.stages.Compiled:
+    """The real training step, for hosts of 8 GPUs."""
+    step = jaxtrain.build_step(config, config.mesh.build(h100s(max(gpus // 8, 1), min(gpus, 8))))
+    batch = TextBatch.abstract(config.train.batch_size, config.data.seq_len, step.batch_sharding)
+    return step.lower(batch).compile(compiler_options=COMPILER_OPTIONS)

@@ -1,0 +1,76 @@
+"""One side of `benchmarks.step`, in a process of its own, since the allocator is a process's.
+
+It takes a step for each line on standard input, and answers with a line of JSON.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import jaxtrain
+from jaxtrain.allocator import tune_allocator
+from jaxtrain.batch import TextBatch
+from jaxtrain.build import check_layout
+from jaxtrain.config import Config
+from jaxtrain.config.schema import amend
+from jaxtrain.monitor.peak import peak_tflops
+from kernels_pallas.attention import choose_backend
+
+
+def jax_step(config: Config, tokens: np.ndarray) -> tuple[Callable[[], float], dict]:
+    device = jax.devices()[0]
+    mesh = config.mesh.build([device])
+    if config.train.attention == "auto":
+        config = amend(config, "train", attention=choose_backend(check_layout(config, mesh)))
+    step = jaxtrain.build_step(config, mesh)
+    positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
+    weights = (positions < tokens.shape[1] - 1).astype(np.float32)
+    rows = TextBatch(tokens, np.roll(tokens, -1, 1), positions, 0 * tokens, weights)
+    batch = jax.device_put(rows, step.batch_sharding)
+    state, metrics = step(step.init(), batch)
+
+    def take() -> float:
+        nonlocal state
+        state, metrics = jax.block_until_ready(step(state, batch))
+        return float(metrics["loss"])
+
+    return take, {
+        "on": f"jax {jax.__version__}, {config.train.attention} attention, {device.device_kind}",
+        "flops": float(metrics["flops"]),
+        "peak_tflops": peak_tflops(device.device_kind, config.train.dtype),
+    }
+
+
+def main(framework: str, allocator: str, name: str, *overrides: str) -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever a compiler prints must not reach the answers.
+    if allocator == "tuned":
+        tune_allocator()
+    config = jaxtrain.load_config(name, overrides)
+    shape = (config.train.batch_size, config.data.seq_len)
+    tokens = np.random.default_rng(0).integers(
+        config.model.vocab_rows[0], size=shape, dtype=np.int32
+    )
+    if framework == "torch":
+        from benchmarks.peer import torch_step
+
+        take, on = torch_step(config, tokens)
+        facts = {"on": on}
+    else:
+        take, facts = jax_step(config, tokens)
+    for _ in sys.stdin:
+        started = time.perf_counter()
+        loss = take()
+        print(
+            json.dumps({"seconds": time.perf_counter() - started, "loss": loss} | facts),
+            file=answers,
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,26 @@
+import io
+import json
+
+import pytest
+
+from benchmarks import h100
+from tests.support import tiny
+
+
+@pytest.mark.torch
+def test_the_h100_benchmark_rehearses_on_a_cpu(tmp_path):
+    out = tmp_path / "h100.jsonl"
+    tiny.finish(tiny.launch(["-m", "benchmarks.h100", "--tiny", "--out", out], cwd=tmp_path))
+    rows = [json.loads(line) for line in out.read_text().splitlines()]
+    assert [row["exit_code"] for row in rows if "exit_code" in row] == [0, 0, 0]
+    assert [row["agrees"] for row in rows if "agrees" in row] == [True] * 6
+    assert sum("forward_ms" in row for row in rows) == 4
+    steps = {row["contestant"]: row for row in rows if "jaxtrain_speedup" in row}
+    assert steps.keys() == {"jaxtrain", "torch.compile"}
+    assert all(row["last_loss"] < row["first_loss"] for row in steps.values())
+
+
+def test_a_part_that_hangs_is_ended_and_recorded():
+    results = io.StringIO()
+    assert not h100.run_part("stuck", ["timeit", "import time; time.sleep(600)"], 0.5, results)
+    assert json.loads(results.getvalue())["timed_out"]

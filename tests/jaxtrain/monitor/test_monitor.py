@@ -1,0 +1,52 @@
+import io
+import json
+import sys
+
+from jaxtrain.monitor.display import Display, log_to_stderr
+from jaxtrain.monitor.metrics import MetricsFile
+from jaxtrain.monitor.peak import peak_tflops
+
+
+def test_resuming_drops_later_rows_and_a_torn_one_and_nan_is_null(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    path.write_text('{"step": 1, "loss": 0.1234567890123}\n{"step": 2}\n{"step": 3, "lo')
+    MetricsFile(path, resumed_step=1).append({"step": 2, "loss": float("nan")})
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    assert rows == [{"step": 1, "loss": 0.1234567890123}, {"step": 2, "loss": None}]
+
+
+def show_steps():
+    log_to_stderr(verbose=True)
+    display = Display(steps=4000, every=3)
+    for step in range(1, 5):
+        display.show(
+            {"step": step, "loss": 2, "step_seconds": 1, "tokens_per_second": 4096, "mfu": 0.4}
+        )
+    display._bar and display._bar.refresh()
+    display.close()
+
+
+def test_a_log_file_gets_plain_lines(capsys, monkeypatch):
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    show_steps()
+    assert capsys.readouterr().err.splitlines()[1:] == [
+        "step    3/4000  loss 2.0000  4,096 tokens/s  MFU 40.0%  1:06:37 left"
+    ]
+
+
+def test_a_terminal_also_sees_the_steps_between_lines(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    show_steps()
+    assert "step    4/4000" in terminal.getvalue()
+
+
+def test_peak_rates_tell_variants_apart():
+    assert peak_tflops("NVIDIA H100 80GB HBM3", "bfloat16") == 989
+    assert peak_tflops("NVIDIA H100 PCIe", "float32") == 378
+    assert peak_tflops("cpu", "float32") is None

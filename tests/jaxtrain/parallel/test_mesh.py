@@ -1,0 +1,40 @@
+import re
+
+import pytest
+
+from jaxtrain import UserError
+from jaxtrain.parallel.mesh import MeshConfig
+from tests.support import tiny
+
+
+@pytest.mark.parametrize(
+    ("axes", "sizes"),
+    [({}, (1, 8, 1)), ({"data": 2, "tensor": 2}, (2, 2, 2)), ({"data": -1}, (8, 1, 1))],
+)
+def test_one_axis_takes_the_devices_that_are_left(axes, sizes):
+    assert tuple(MeshConfig(**axes).sizes(8).values()) == sizes
+
+
+@pytest.mark.parametrize(
+    ("devices", "overrides", "message"),
+    [
+        (8, ["mesh.tensor=3"], "mesh.tensor=3 does not divide the 8 device(s); make that 1, 2, 4"),
+        (8, ["mesh.fsdp=4"], "mesh.fsdp=4 needs 4 device(s), and there are 8"),
+        (3, ["mesh.tensor=3"], "mesh.tensor=3 does not divide model.heads=4; use 1, 2 or 4"),
+        (3, [], "mesh.fsdp=3 does not divide model.dim=32"),
+        (2, ["mesh.tensor=2", "model.mlp_dim=7"], "does not divide model.mlp_dim=7"),
+        (8, ["train.microbatches=2"], "train.batch_size=8 must be a multiple of 16"),
+        (2, ["mesh.tensor=2", "train.batch_size=1", "data.seq_len=7"], "data.seq_len=7"),
+        (1, ["train.attention=cudnn"], "it needs an NVIDIA GPU"),
+    ],
+)
+def test_a_layout_that_does_not_fit_is_explained(devices, overrides, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        tiny.step(*overrides, devices=devices)
+
+
+def test_the_vocabulary_is_padded_for_any_mesh_that_divides_the_heads():
+    model = ("model.dim=48", "model.heads=6", "model.head_dim=6", "data.seq_len=12")
+    shapes = tiny.step(*model, "mesh.tensor=3", devices=3).shapes.params["output.table"]
+    assert shapes.sharding.shard_shape(shapes.shape) == (64, 48)
+    assert shapes.shape == tiny.step(*model).shapes.params["output.table"].shape

@@ -1,0 +1,82 @@
+"""Runs as real processes, which talk over loopback."""
+
+import time
+
+import numpy as np
+import pytest
+
+from tests.support import tiny
+
+pytestmark = pytest.mark.slow
+
+RECIPE = tiny.ROOT / "recipes/pretrain.py"
+COMMAND = ["-m", "jaxtrain", "train", tiny.CONFIG]
+
+FIRST_GRADIENTS = """
+import sys, jax, numpy as np, jaxtrain
+from jax.experimental.multihost_utils import process_allgather
+from jaxtrain.data.rows import Rows
+
+read, rows_read = Rows.__call__, set()
+Rows.__call__ = lambda self, rows: rows_read.add(len(rows)) or read(self, rows)
+jaxtrain.start_process()
+with jaxtrain.open_run(jaxtrain.load_config(sys.argv[2], sys.argv[3:])) as run:
+    step = jaxtrain.build_step(run.config, run.mesh)
+    _, grads = step.gradients(run.state(step), next(run.batches(step))[1])
+    grads = process_allgather(grads, tiled=True)
+np.savez(f"{sys.argv[1]}{jax.process_index()}", **grads)
+print("rows read:", rows_read)
+"""
+LAYOUT = ["mesh.tensor=2", "train.microbatches=2", "train.remat=full"]
+
+
+def test_two_processes_give_one_devices_gradients_and_read_half_the_rows_each(tmp_path):
+    def script(name):
+        settings = [*tiny.run_settings(tmp_path, name), "model.dropout=0.1"]
+        return ["-c", FIRST_GRADIENTS, tmp_path / name, tiny.CONFIG, *settings]
+
+    assert "rows read: {8}" in tiny.finish(tiny.launch(script("one")))[0]
+    for output in tiny.finish(tiny.launch(script("two") + LAYOUT, processes=2, devices=2)):
+        assert "rows read: {4}" in output
+    errors = tiny.relative_errors(*(dict(np.load(tmp_path / f"{n}0.npz")) for n in ("two", "one")))
+    assert all(error < 1e-5 for error in errors.values()), errors
+
+
+def test_the_recipe_on_two_processes_gives_one_devices_losses_and_resumes_on_one(tmp_path):
+    """The held-out rows all fall to the first process."""
+    common = ["model.dropout=0.1", "schedule.name=constant", "eval.every=10"]
+    one, two = ([*tiny.run_settings(tmp_path, name), *common] for name in ("one", "two"))
+    tiny.finish(tiny.launch([*COMMAND, *one, "train.steps=24"]))
+    outputs = tiny.finish(tiny.launch([RECIPE, tiny.CONFIG, *two, *LAYOUT], 2, devices=2))
+    assert "step 20/20" in outputs[0] and "step" not in outputs[1]
+    (output,) = tiny.finish(tiny.launch([*COMMAND, *two, "train.steps=24", "--cpu-devices", "4"]))
+    assert "Resuming from step 20" in output and "4 × cpu" in output
+    for key in ("step", "loss", "eval_loss", "eval_tokens"):
+        found, expected = (tiny.metric(tmp_path / name, key) for name in ("two", "one"))
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("fault", ["config", "folder"])
+def test_a_mistake_that_one_process_finds_stops_them_all(tmp_path, fault):
+    settings = [*COMMAND, *tiny.run_settings(tmp_path)]
+    if fault == "config":
+        processes = tiny.launch(lambda index: [*settings, f"run.seed={index}"], 2)
+    else:
+        (tmp_path / "metrics.jsonl").touch()
+        processes = tiny.launch([*settings, f"run.dir={tmp_path}"], 2)
+    for output in tiny.finish(processes, code=2):
+        assert "error: " in output and "Traceback" not in output
+
+
+def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
+    common = ["train.steps=300", "checkpoint.every=50", "model.dropout=0.1"]
+    whole, killed = ([*COMMAND, *tiny.run_settings(tmp_path, n), *common] for n in ("a", "b"))
+    tiny.finish(tiny.launch(whole))
+    (process,) = tiny.launch(killed)
+    while process.poll() is None and not (tmp_path / "b/checkpoints/50").exists():
+        time.sleep(0.01)
+    process.kill()
+    tiny.finish([process], code=-9)
+    assert "Resuming from step" in tiny.finish(tiny.launch(killed))[0]
+    for key in ("step", "loss", "eval_loss"):
+        assert tiny.metric(tmp_path / "b", key) == tiny.metric(tmp_path / "a", key)

@@ -1,0 +1,59 @@
+"""The real step, compiled for H100s that are not there."""
+
+import math
+import re
+
+import jax
+import pytest
+
+import jaxtrain
+from benchmarks.absent_h100 import compile_step, h100s
+
+pytestmark = pytest.mark.h100
+
+
+@pytest.fixture(autouse=True)
+def _really_compile():
+    """The partitioner's warnings come only from a compilation that happens."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    yield
+    jax.config.update("jax_enable_compilation_cache", True)
+
+
+def elements(hlo, collective):
+    """The size of each array that `collective` gives, by dtype."""
+    for line in re.findall(rf"= (.*?) {collective}(?:-start)?\(", hlo):
+        for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", line):
+            yield dtype, math.prod(int(dim) for dim in dims.split(",") if dim)
+
+
+def test_llama3_8b_fits_8_h100s_with_our_kernel_and_scattered_gradients(capfd):
+    config = jaxtrain.load_config("llama3-8b")
+    compiled = compile_step(config, gpus=8)
+    hlo = compiled.as_text()
+    assert (config.train.batch_size, config.data.seq_len) == (8, 8192)
+    assert all(f"flash_attention_{part}" in hlo for part in ("forward", "dq", "dkv"))
+    assert "nvoluntary full remat" not in capfd.readouterr().err
+    assert compiled.memory_analysis().peak_memory_in_bytes < 70 * 2**30
+    # Only the norms' scales are all-reduced. Matrices are gathered in bf16, and summed in float32.
+    assert sum(size for _, size in elements(hlo, "all-reduce")) < 10**6
+    assert {dtype for dtype, _ in elements(hlo, "reduce-scatter")} == {"f32"}
+    assert {dtype for dtype, size in elements(hlo, "all-gather") if size > 10**6} == {"bf16"}
+
+
+def test_tensor_parallelism_scatters_activations_and_stays_in_a_host(capfd):
+    overrides = ["model.layers=2", "model.dropout=0.1", "mesh.tensor=4", "train.microbatches=2"]
+    config = jaxtrain.load_config("llama3-8b", [*overrides, "train.scan=true"])
+    hlo = compile_step(config, gpus=16).as_text()
+    assert "flash_attention_dkv" in hlo
+    assert "nvoluntary full remat" not in capfd.readouterr().err
+    assert max(size for _, size in elements(hlo, "all-reduce")) < 10**6
+    assert ("bf16", 8192 // 4 * 4096) in set(elements(hlo, "reduce-scatter"))
+    for group in config.mesh.build(h100s(2)).devices.reshape(-1, 4):
+        assert len({device.process_index for device in group}) == 1
+
+
+@pytest.mark.skipif(jax.__version_info__[:2] != (0, 11), reason="others need a GPU for cuDNN")
+def test_the_step_compiles_with_cudnn():
+    config = jaxtrain.load_config("llama3-1b", ["model.layers=1", "train.attention=cudnn"])
+    assert "__cudnn$fmha" in compile_step(config, gpus=8).as_text()

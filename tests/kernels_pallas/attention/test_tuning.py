@@ -1,0 +1,60 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from kernels_pallas.attention import Call, api, choose_backend, portable, tuning
+
+CALL = Call(2, 24, 24, 4, 2, 8, 8, "float32", causal=True, segments=True)
+
+
+@pytest.fixture
+def rival(monkeypatch):
+    """Puts a function in the Mosaic back end's place, and has the clock favour it."""
+    seconds = {"mosaic": 1.0, "portable": 2.0}
+    monkeypatch.setattr(tuning, "median_seconds", lambda name, call: seconds[name])
+
+    def install(attend):
+        monkeypatch.setitem(api.BACKENDS, "mosaic", api.Backend(attend))
+        return seconds
+
+    return install
+
+
+def ignores_segments(q, k, v, mask, scale):
+    mask = dataclasses.replace(mask, q_segments=None, kv_segments=None)
+    return portable.attend(q, k, v, mask, scale)
+
+
+def has_a_wrong_gradient(q, k, v, mask, scale):
+    return portable.attend(q, 1.1 * k - jax.lax.stop_gradient(0.1 * k), v, mask, scale)
+
+
+def gives_nan(q, k, v, mask, scale):
+    return portable.attend(q, k, v.at[0, 0].set(jnp.nan), mask, scale)
+
+
+def crashes(*arguments):
+    raise RuntimeError("illegal instruction")
+
+
+def test_the_fastest_that_agrees_is_chosen_and_remembered(rival, tmp_path):
+    seconds = rival(portable.attend)
+    assert choose_backend(CALL, tmp_path) == "mosaic"
+    seconds["mosaic"] = 3.0
+    assert choose_backend(CALL, tmp_path) == "mosaic"
+    assert choose_backend(dataclasses.replace(CALL, batch=3), tmp_path) == "portable"
+
+
+@pytest.mark.parametrize("fault", [ignores_segments, has_a_wrong_gradient, gives_nan, crashes])
+def test_a_faulty_back_end_is_dropped_with_a_warning(rival, fault, caplog, tmp_path):
+    rival(fault)
+    assert choose_backend(CALL, tmp_path / "kernels") == "portable"
+    assert "Dropping the mosaic attention back end" in caplog.text
+    assert not (tmp_path / "kernels").exists()
+
+
+def test_bfloat16_rounding_is_within_the_tolerance():
+    call = dataclasses.replace(CALL, q_len=300, kv_len=300, dtype="bfloat16", needs_lse=True)
+    assert 0 < tuning.largest_error("portable", call) < tuning.TOLERANCE["bfloat16"] / 2

@@ -1,0 +1,106 @@
+"""A run that is small enough to test, with sizes chosen to be awkward."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxtrain
+from jaxtrain.batch import PADDING, TextBatch
+from jaxtrain.monitor.metrics import read_rows
+
+ROOT = Path(__file__).parents[2]
+CONFIG = str(Path(__file__).with_suffix(".yaml"))
+
+
+def config(*overrides):
+    return jaxtrain.load_config(CONFIG, overrides)
+
+
+def step(*overrides, devices=1, **parts):
+    loaded = config(*overrides)
+    return jaxtrain.build_step(loaded, loaded.mesh.build(jax.devices()[:devices]), **parts)
+
+
+def batch(seed=0, rows=8, seq_len=16, vocab_size=37):
+    """Packed rows with very different counts of targets. The last row is all padding."""
+    rng = np.random.default_rng(seed)
+    index = np.arange(seq_len)
+    starts = rng.random((rows, seq_len)) < 0.2
+    lengths = np.append(rng.integers(2, seq_len + 1, rows - 1), 0)
+    is_real = index < lengths[:, None]
+    tokens = rng.integers(vocab_size, size=(rows, seq_len), dtype=np.int32)
+    return TextBatch(
+        tokens=tokens,
+        targets=(tokens * 3 + 1) % vocab_size,
+        positions=(index - np.maximum.accumulate(starts * index, axis=1)).astype(np.int32),
+        segments=np.where(is_real, starts.cumsum(1), PADDING).astype(np.int32),
+        weights=(is_real & (rng.random((rows, seq_len)) < 0.8)).astype(np.float32),
+    )
+
+
+def relative_errors(found, expected):
+    """For each leaf of two dicts, the norm of the difference over the norm of `expected`."""
+    assert found.keys() == expected.keys()
+    pairs = {k: (np.asarray(found[k], np.float64), np.asarray(expected[k])) for k in found}
+    return {k: np.linalg.norm(a - b) / np.linalg.norm(b) for k, (a, b) in pairs.items()}
+
+
+def write_corpus(path, documents=12, seed=0):
+    rng = np.random.default_rng(seed)
+    words = ["the", "cat", "sat", "on", "a", "mat", "naïve", "東京"]
+    texts = [" ".join(rng.choice(words, rng.integers(1, 12))) for _ in range(documents)]
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return texts
+
+
+def run_settings(folder, name="run"):
+    """Overrides for a run on real files in `folder`. An epoch is about three steps."""
+    if not (folder / "train.jsonl").exists():
+        write_corpus(folder / "train.jsonl")
+        write_corpus(folder / "eval.jsonl", documents=2, seed=1)
+    return [
+        f"run.dir={folder / name}",
+        f"data.train={folder / 'train.jsonl'}",
+        f"data.eval={folder / 'eval.jsonl'}",
+        "model.vocab_size=null",
+        "model.layers=1",
+    ]
+
+
+def metric(run_dir, key):
+    return [row[key] for row in read_rows(run_dir / "metrics.jsonl") if key in row]
+
+
+def launch(arguments, processes=1, devices=1, **options):
+    """Starts `python *arguments` as the processes of one run, on loopback."""
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    env["XLA_FLAGS"] += f" --xla_force_host_platform_device_count={devices}"
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        env["JAX_COORDINATOR_ADDRESS"] = f"127.0.0.1:{probe.getsockname()[1]}"
+    return [
+        subprocess.Popen(
+            [sys.executable, *map(str, arguments(i) if callable(arguments) else arguments)],
+            env=env | {"JAX_NUM_PROCESSES": str(processes), "JAX_PROCESS_ID": str(i)},
+            text=True,
+            **({"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | options),
+        )
+        for i in range(processes)
+    ]
+
+
+def finish(processes, code=0):
+    """Their outputs, once each has exited with `code`."""
+    try:
+        outputs = [process.communicate(timeout=400)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [code] * len(processes), outputs
+    return outputs
