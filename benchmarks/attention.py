@@ -86,7 +86,7 @@ def seconds_of(*functions: Callable[[], Any]) -> list[float]:
 
 
 def attempt(action: Callable[[], Any]) -> Any:
-    """The result, or the error as text: one back end's failure must not cost the others' figures."""
+    """The result, or the error as text: one back end's failure must not cost the others' turn."""
     try:
         return action()
     except Exception as error:

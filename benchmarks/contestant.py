@@ -32,7 +32,7 @@ def jax_step(config: Config, tokens: np.ndarray) -> tuple[Callable[[], float], d
     weights = (positions < tokens.shape[1] - 1).astype(np.float32)
     rows = TextBatch(tokens, np.roll(tokens, -1, 1), positions, 0 * tokens, weights)
     batch = jax.device_put(rows, step.batch_sharding)
-    state, metrics = step(step.init(), batch)
+    state = step.init()
 
     def take() -> float:
         nonlocal state
@@ -41,7 +41,7 @@ def jax_step(config: Config, tokens: np.ndarray) -> tuple[Callable[[], float], d
 
     return take, {
         "on": f"jax {jax.__version__}, {config.train.attention} attention, {device.device_kind}",
-        "flops": float(metrics["flops"]),
+        "flops": float(step.model(state).work(batch)["flops"]),
         "peak_tflops": peak_tflops(device.device_kind, config.train.dtype),
     }
 
