@@ -1,0 +1,33 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.tiny import ROOT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_quickstart_runs_outside_the_checkout(tmp_path, source):
+    def run(*command):
+        env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    pip = (sys.executable, "-m", "pip")
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", ROOT)
+        (package,) = tmp_path.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("this is not a git checkout")
+    run(*pip, "install", "--no-deps", "--target", "site", package)
+
+    script = "import kernels_pallas as k, jaxtrain.config.load as j; print(k, j.bundled_configs())"
+    copies = 1 + len(list((ROOT / "configs").glob("*.yaml")))
+    assert run(sys.executable, "-c", script).count(str(tmp_path / "site")) == copies
+    output = run(tmp_path / "site/bin/jaxtrain", "train", "quickstart", "train.steps=2")
+    assert output.startswith("runs/quickstart: step 2  loss ")
