@@ -1,6 +1,8 @@
 """The pre-norm decoder that the families share: a first part, its blocks and a last part."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -53,6 +55,13 @@ class Block(nnx.Module):
         x += dropout(mixed, self.dropout, context.dropout_keys, 2 * layer)
         x += dropout(self.mlp(self.mlp_norm(x)), self.dropout, context.dropout_keys, 2 * layer + 1)
         return constrain(x, "tokens", None)
+
+
+def like_blocks(make: Callable[[nnx.Rngs], Block], count: int, rngs: nnx.Rngs) -> list[Block]:
+    """Blocks with independent weights, drawn together: apart, they take minutes to compile."""
+    stacked = jax.vmap(lambda key: make(nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
+    stacked = jax.lax.optimization_barrier(stacked)  # Or XLA repeats the drawing in every slice.
+    return [jax.tree.map(itemgetter(layer), stacked) for layer in range(count)]
 
 
 class Head(NamedTuple):

@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtrain.layers.attention import Attention
 from jaxtrain.layers.mlp import SwiGLU
 from jaxtrain.layers.norm import RMSNorm
-from jaxtrain.models.decoder import Block, Decoder
+from jaxtrain.models.decoder import Block, Decoder, like_blocks
 from jaxtrain.models.shape import DecoderConfig
 
 
@@ -18,14 +18,15 @@ class LlamaConfig(DecoderConfig):
         # Each block adds twice to the residual stream; this keeps its variance free of the depth.
         std, out_std = self.init_std, self.init_std / (2 * self.layers) ** 0.5
         heads = (self.heads, self.kv_heads, self.head_dim)
-        blocks = [
-            Block(
+
+        def block(rngs: nnx.Rngs) -> Block:
+            return Block(
                 attention_norm=RMSNorm(self.dim, self.norm_eps),
                 attention=Attention(self.dim, *heads, std=std, out_std=out_std, rngs=rngs),
                 mlp_norm=RMSNorm(self.dim, self.norm_eps),
                 mlp=SwiGLU(self.dim, self.mlp_dim, std=std, out_std=out_std, rngs=rngs),
                 dropout=self.dropout,
             )
-            for _ in range(self.layers)
-        ]
+
+        blocks = like_blocks(block, self.layers, rngs)
         return Decoder(self, blocks, RMSNorm(self.dim, self.norm_eps), rngs)
