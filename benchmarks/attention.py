@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from benchmarks.report import report
-from kernels_pallas.attention import Call, attention, eligible_backends, tuning
+from kernels_pallas.attention import Call, attention, eligible_backends, resolve_backend, tuning
 
 LLAMA_8B = Call(2, 8192, 8192, 32, 8, 128, 128, "bfloat16", causal=True)
 LLAMA_1B = Call(4, 4096, 4096, 32, 8, 64, 64, "bfloat16", causal=True)
@@ -100,6 +100,8 @@ def main() -> int:
     args = parser.parse_args()
 
     report(device=jax.devices()[0].device_kind, jax=jax.__version__)
+    if not args.tiny:
+        resolve_backend("mosaic", LLAMA_8B)  # Raises: without it, success would mean nothing.
     action, cases = (check, CHECKS) if args.what == "check" else (measure, TIMINGS)
     if args.tiny:
         cases = {

@@ -76,6 +76,8 @@ def main() -> int:
     config = jaxtrain.load_config(args.config, args.overrides)
     contestants = CONTESTANTS | ({} if args.two else ON_CPU_ALSO)
     answers = race(contestants, [args.config, *args.overrides], args.rounds)
+    if len(devices := {a[0]["on"].rpartition(", ")[2] for a in answers.values()}) > 1:
+        raise jaxtrain.UserError(f"the contestants ran on {devices}; install both for one device")
     seconds = {k: [a["seconds"] for a in v[WARM_UP_ROUNDS:]] for k, v in answers.items()}
     for name, (first, *_, last) in answers.items():
         median = statistics.median(seconds[name])

@@ -8,6 +8,7 @@ from importlib import metadata
 import jax
 
 from jaxtrain.files import cache_dir
+from jaxtrain.parallel.hosts import start_devices
 from kernels_pallas.attention import Call, resolve_backend
 from kernels_pallas.attention.api import BACKENDS
 
@@ -23,7 +24,7 @@ def findings() -> Iterator[tuple[str, str]]:
         except metadata.PackageNotFoundError:
             yield package, "not installed"
 
-    device = jax.devices()[0]
+    device = start_devices()[0]
     yield "devices", f"{jax.device_count()} × {device.device_kind}"
     if device.platform == "cpu" and shutil.which("nvidia-smi"):
         yield "warning", "there is an NVIDIA driver, and JAX uses no GPU; install jaxtrain[cuda]"

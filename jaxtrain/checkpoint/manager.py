@@ -38,7 +38,7 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
-        self._folder = folder.absolute()
+        self._folder = folder.resolve()
         keep = ocp.checkpoint_managers.LatestN(config.keep)
         options = ocp.CheckpointManagerOptions(
             preservation_policy=keep, cleanup_tmp_directories=True
@@ -62,7 +62,7 @@ class Checkpoints:
         return self._restore(step, state=ocp.args.StandardRestore(shapes))["state"]
 
     def save(self, progress: Progress, state: Any) -> None:
-        """Returns once the state is off the devices. A failure is raised by the next call."""
+        """Returns once the state is off the devices. A failure is raised by a later call."""
         if not _is_finite(state):
             raise RunError(
                 f"the state at step {progress.step} is not finite, and was not saved; "
@@ -74,6 +74,14 @@ class Checkpoints:
         )
         with self._explaining_saves():
             self._manager.save(progress.step, args=items, force=True)
+
+    def raise_failure(self) -> None:
+        """Raises if the last save has failed. It does not wait for one in flight."""
+        # Orbax's `check_for_errors` would take the error from the thread that it has to stop
+        # from deleting older checkpoints.
+        if not self._manager.is_saving_in_progress():
+            with self._explaining_saves():
+                self._manager.wait_until_finished()
 
     def close(self) -> None:
         """Waits for the save in flight."""

@@ -1,6 +1,8 @@
 """From the `data` section to rows that are ready to read."""
 
+import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from jaxtrain.data.config import DataConfig
 from jaxtrain.data.paths import find_files
@@ -9,6 +11,8 @@ from jaxtrain.data.store import tokenise
 from jaxtrain.data.tokenizers import Tokenizer
 from jaxtrain.errors import UserError
 from jaxtrain.files import explain_os_errors
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,27 @@ def prepare(config: DataConfig, tokenizer: Tokenizer) -> Corpus:
         raise UserError("data.train is required: name a text or JSONL file, a folder or a glob")
     with explain_os_errors("prepare the data", UserError):
         # Find both before tokenising either, which may take hours.
-        named = {"data.train": config.train, "data.eval": config.eval}
-        files = [find_files(names, key) for key, names in named.items() if names]
-        train, *held_out = (
-            Rows(tokenise(f, tokenizer), config.seq_len, config.pack) for f in files
+        files = find_files(config.train, "data.train")
+        held_out = find_files(config.eval, "data.eval") if config.eval else []
+        train, evaluation = (
+            Rows(tokenise(paths, tokenizer), config.seq_len, config.pack) if paths else None
+            for paths in (_without(files, held_out), held_out)
         )
+    assert train is not None
     if config.pack and (tokens := len(train.store.tokens)) <= config.seq_len:
         raise UserError(
             f"data.train has {tokens} tokens, and one row of data.seq_len={config.seq_len} takes "
             f"{config.seq_len + 1}; add text, or lower data.seq_len"
         )
-    return Corpus(train, held_out[0] if held_out else None)
+    return Corpus(train, evaluation)
+
+
+def _without(files: list[Path], held_out: list[Path]) -> list[Path]:
+    """A training folder often holds the evaluation file too."""
+    excluded = {path.resolve() for path in held_out}
+    kept = [path for path in files if path.resolve() not in excluded]
+    if not kept:
+        log.warning("all of data.train is in data.eval too, so eval_loss is not a held-out loss")
+    elif len(kept) < len(files):
+        log.info("data.train: leaving out %d file(s) of data.eval", len(files) - len(kept))
+    return kept or files

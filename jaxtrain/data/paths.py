@@ -40,13 +40,22 @@ def _expand(name: str, key: str) -> list[Path]:
         inside = _glob(f"{glob.escape(str(match))}/**/*") if match.is_dir() else []
         # A file that the glob itself matched was asked for, whatever its suffix.
         found += [(p, p.suffix.lower() in READERS) for p in inside] or [(match, True)]
-    found = [(p, is_known and p.stat().st_size > 0) for p, is_known in found if not p.is_dir()]
+    found = [
+        (p, is_known and p.stat().st_size > 0)
+        for p, is_known in found
+        if not (p.is_dir() or _is_a_runs_own(p))
+    ]
     if not (files := [p for p, is_taken in found if is_taken]):
         raise UserError(f"{key}: {name} holds no {either(READERS)} file with anything in it")
     if left := [p for p, is_taken in found if not is_taken]:
         message = "%s: leaving out %d file(s) that are empty or not %s, such as %s"
         log.warning(message, key, len(left), either(READERS), left[0])
     return files
+
+
+def _is_a_runs_own(path: Path) -> bool:
+    """A run folder may lie among its data."""
+    return path.name == "metrics.jsonl" and path.with_name("run.json").exists()
 
 
 def _glob(pattern: str) -> list[Path]:

@@ -9,6 +9,7 @@ import hashlib
 import json
 import logging
 import shutil
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -55,22 +56,31 @@ def tokenise(files: list[Path], tokenizer: Tokenizer) -> TokenStore:
     path = cache_dir() / "tokens" / key
     if store := _open(path):
         return store
-    with explain_os_errors(f"write the token store {path}; JAXTRAIN_CACHE moves it"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
+    with explain_os_errors(f"write the token store {path}; JAXTRAIN_CACHE moves it"), _lock(path):
+        if path.exists():
+            if store := _open(path):
+                return store
+            shutil.rmtree(path)
+        # Some cluster file systems lock within a host only, so another host may be writing too.
+        partial = path.with_name(f"{key}.{socket.gethostname()}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            _write(partial, files, tokenizer)
+            _check_unchanged(files, stamps)
+            commit(partial, path)
+        except OSError:
             if not _open(path):
-                partial = path.with_suffix(".partial")
-                for leftover in (partial, path):
-                    shutil.rmtree(leftover, ignore_errors=True)
-                try:
-                    _write(partial, files, tokenizer)
-                    _check_unchanged(files, stamps)
-                    commit(partial, path)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+                raise
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
     store = _open(path)
     assert store is not None
     return store
+
+
+def _lock(path: Path) -> FileLock:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_suffix(".lock"))
 
 
 def _open(path: Path) -> TokenStore | None:
@@ -115,12 +125,14 @@ def _content_hash(files: list[Path], stamps: list[tuple], stamped_at: float) -> 
     memo = cache_dir() / "hashes" / _hash(stamps)
     if memo.exists():
         return memo.read_text()
-    with ThreadPoolExecutor() as pool:
+    with _lock(memo), ThreadPoolExecutor() as pool:
+        if memo.exists():
+            return memo.read_text()
         content = _hash(list(pool.map(_file_hash, files)))
-    _check_unchanged(files, stamps)
-    if max(stamp[-1] for stamp in stamps) / 1e9 < stamped_at - _SETTLED_SECONDS:
-        write_atomically(memo, content)
-    return content
+        _check_unchanged(files, stamps)
+        if max(stamp[-1] for stamp in stamps) / 1e9 < stamped_at - _SETTLED_SECONDS:
+            write_atomically(memo, content)
+        return content
 
 
 def _file_hash(path: Path) -> tuple[str, str]:

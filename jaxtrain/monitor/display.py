@@ -38,8 +38,9 @@ class Display:
     def show(self, row: Row) -> None:
         step = row["step"]
         where = f"step {step:>{len(str(self._steps))}}/{self._steps}"
-        if "eval_loss" in row:
-            log.info("%s  eval_loss %.4f", where, row["eval_loss"])
+        if "step_seconds" not in row:
+            values = (f"{k} {v:.4f}" for k, v in row.items() if isinstance(v, float))
+            log.info("%s", "  ".join([where, *values]))
             return
         self._recent.append(row)
         summary = self._summary(row)

@@ -1,6 +1,8 @@
 """`metrics.jsonl`: one JSON object on each line."""
 
+import itertools
 import json
+import logging
 import math
 import os
 from pathlib import Path
@@ -8,8 +10,10 @@ from typing import Any
 
 from jaxtrain.files import explain_os_errors, write_atomically
 
+log = logging.getLogger(__name__)
+
 Row = dict[str, Any]
-"""`step`, and either that step's training metrics or an evaluation's."""
+"""`step`, and either that step's training metrics or a hook's, such as an evaluation's."""
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -20,7 +24,7 @@ def read_rows(path: Path) -> list[Row]:
             rows.append(json.loads(line))
         except ValueError:
             continue
-    return rows
+    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
 
 
 class MetricsFile:
@@ -28,8 +32,14 @@ class MetricsFile:
 
     def __init__(self, path: Path, resumed_step: int) -> None:
         self._path = path
-        kept = (row for row in read_rows(path) if row["step"] <= resumed_step)
+        rows = read_rows(path)
+        kept = [row for row in rows if row["step"] <= resumed_step]
+        self.evaluated_step = max((row["step"] for row in kept if "eval_loss" in row), default=0)
         with explain_os_errors(f"write {path}"):
+            if rows and not resumed_step:
+                names = (path.with_suffix(f".{n}.old") for n in itertools.count(1))
+                aside = path.rename(next(name for name in names if not name.exists()))
+                log.warning("there is no checkpoint, so the run starts again; kept %s", aside)
             write_atomically(path, "".join(map(_line, kept)))
 
     def append(self, row: Row) -> None:

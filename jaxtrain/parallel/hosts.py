@@ -24,7 +24,20 @@ def join_hosts() -> None:
         return
     # That service swallows SIGTERM, for a program that polls it.
     jax.config.update("jax_enable_preemption_service", False)
-    jax.distributed.initialize(**settings)
+    # A process that fails alone waits this long for the others before it can exit.
+    jax.distributed.initialize(**settings, shutdown_timeout_seconds=30)
+
+
+def start_devices() -> list[Any]:
+    """Every process's devices."""
+    try:
+        return jax.devices()
+    except (RuntimeError, AssertionError) as error:
+        platforms = os.environ.get("JAX_PLATFORMS", "")
+        raise UserError(
+            f"JAX cannot start its devices with JAX_PLATFORMS={platforms}; for GPUs install "
+            f"jaxtrain[cuda], or else set it to cpu. The cause: {error!r:.500}"
+        ) from error
 
 
 def cluster_settings(env: Mapping[str, str]) -> dict[str, Any] | None:
@@ -33,15 +46,14 @@ def cluster_settings(env: Mapping[str, str]) -> dict[str, Any] | None:
     Explicit settings come first, then Open MPI (which may run inside a Slurm job), then `srun`.
     No cloud's metadata server is ever asked.
     """
-    address, detection, local_rank = env.get(_ADDRESS), "deactivate", None
+    address, detection, local_count, local_rank = env.get(_ADDRESS), "deactivate", 1, 0
     if _COUNT in env or _INDEX in env:
         count, index = _integer(env, _COUNT), _integer(env, _INDEX)
     elif "OMPI_COMM_WORLD_SIZE" in env:
-        count, index, local_count, rank = (
+        count, index, local_count, local_rank = (
             _integer(env, f"OMPI_COMM_WORLD_{name}")
             for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK")
         )
-        local_rank = rank if local_count > 1 else None
         if not address and local_count == count:
             job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", "")
             address = f"127.0.0.1:{61440 + zlib.crc32(job.encode()) % 4096}"
@@ -49,8 +61,8 @@ def cluster_settings(env: Mapping[str, str]) -> dict[str, Any] | None:
             detection = "ompi"
     elif "SLURM_STEP_NUM_TASKS" in env and "SLURM_STEP_NODELIST" in env:
         count, index = _integer(env, "SLURM_STEP_NUM_TASKS"), _integer(env, "SLURM_PROCID")
-        if count > _integer(env, "SLURM_STEP_NUM_NODES"):
-            local_rank = _integer(env, "SLURM_LOCALID")
+        local_count = -(-count // _integer(env, "SLURM_STEP_NUM_NODES"))
+        local_rank = _integer(env, "SLURM_LOCALID")
         detection = "deactivate" if address else "slurm"
     elif address:
         raise UserError(f"{_ADDRESS} is set, so set {_COUNT} and {_INDEX} too, or unset it")
@@ -76,11 +88,26 @@ def cluster_settings(env: Mapping[str, str]) -> dict[str, Any] | None:
     if host in _LOOPBACK and "JAX_COORDINATOR_BIND_ADDRESS" not in env:
         settings["coordinator_bind_address"] = address
     if "JAX_LOCAL_DEVICE_IDS" not in env:
-        # JAX would give each process one GPU, even one that has its host to itself. An empty
-        # list leaves it all that it sees, which is also right when it was bound to a single GPU.
-        is_bound = len(env.get("CUDA_VISIBLE_DEVICES", ",").split(",")) == 1
-        settings["local_device_ids"] = [] if local_rank is None or is_bound else [local_rank]
+        settings["local_device_ids"] = _own_gpus(env, local_count, local_rank)
     return settings
+
+
+def _own_gpus(env: Mapping[str, str], local_count: int, local_rank: int) -> list[int]:
+    """This process's share of the GPUs that it sees. An empty list means all of them.
+
+    Left to itself, JAX gives each process one GPU, even one that has its host to itself.
+    """
+    listed = env.get("CUDA_VISIBLE_DEVICES")
+    visible = len(listed.split(",")) if listed else local_count
+    if local_count == 1 or visible == 1 or env.get("SLURM_GPUS_PER_TASK") == str(visible):
+        return []
+    share, left = divmod(visible, local_count)
+    if left:
+        raise UserError(
+            f"{local_count} processes on a host cannot share CUDA_VISIBLE_DEVICES={listed} evenly; "
+            "start one for each GPU or one for each host, or set JAX_LOCAL_DEVICE_IDS"
+        )
+    return list(range(local_rank * share, (local_rank + 1) * share))
 
 
 def _integer(env: Mapping[str, str], name: str) -> int:

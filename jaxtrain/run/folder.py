@@ -5,7 +5,6 @@
 """
 
 import json
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,8 +17,6 @@ from jaxtrain.config import Config, syntax
 from jaxtrain.config.load import validate
 from jaxtrain.errors import UserError
 from jaxtrain.files import explain_os_errors, write_atomically
-
-log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -55,7 +52,10 @@ class RunFolder:
             lock.release()
 
     def check(self, config: Config, data_digest: str) -> dict[str, Any]:
-        """Refuses a folder that holds anything but this run, and returns its record."""
+        """Refuses a folder that holds anything but this run, and returns its record.
+
+        The record is empty if nothing has been trained there.
+        """
         advice = "set another run.dir, or delete the folder to start again"
         if not self.record.exists():
             for path in (self.config, self.metrics, self.checkpoints):
@@ -69,26 +69,29 @@ class RunFolder:
         if not (has_rows or any(self.checkpoints.glob("*"))):
             return {}
 
-        before, now = _flatten(validate(record["config"])), _flatten(config)
-        changed = [key for key in before | now if before.get(key) != now.get(key)]
-        for key in changed:
+        changed = changes(record, config)
+        for key, (before, now) in changed.items():
             if key.startswith(_FIXED):
                 raise UserError(
-                    f"{self.path} holds a run with {key}={before.get(key)}, and this one has "
-                    f"{key}={now.get(key)}; {advice}"
+                    f"{self.path} holds a run with {key}={before}, and this one has {key}={now}; "
+                    f"{advice}"
                 )
         if record["data"] != data_digest:
             raise UserError(
                 f"{self.path} holds a run on other tokens: the text of data.train, or the "
                 f"tokenizer, has changed; {advice}"
             )
-        for key in changed:
-            log.info("Changed for this run: %s, from %s to %s", key, before.get(key), now.get(key))
+        saved = sum(path.name.isdecimal() for path in self.checkpoints.glob("*"))
+        if "checkpoint.keep" in changed and (keep := config.checkpoint.keep or saved) < saved:
+            raise UserError(
+                f"checkpoint.keep={keep} would delete some of the {saved} checkpoints that this "
+                f"run kept; raise it, or first delete those in {self.checkpoints} that you do not want"
+            )
         return record
 
-    def write(self, config: Config, data_digest: str, attention: dict[str, str]) -> None:
+    def write(self, config: Config, facts: dict[str, Any]) -> None:
         tree = config.model_dump()
-        record = {"format": FORMAT, "data": data_digest, "attention": attention, "config": tree}
+        record = facts | {"format": FORMAT, "config": tree}
         with explain_os_errors(f"write to run.dir={self.path}"):
             write_atomically(self.record, json.dumps(record, indent=2) + "\n")
             write_atomically(self.config, syntax.dump(tree))
@@ -102,6 +105,13 @@ class RunFolder:
         if is_newer:
             raise UserError(f"{self.path} was written by a newer jaxtrain; upgrade to resume it")
         return dict(record)
+
+
+def changes(record: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
+    """Each key that differs from the recorded config, with its old and its new value."""
+    before, now = _flatten(validate(record["config"])), _flatten(config)
+    pairs = {key: (before.get(key), now.get(key)) for key in before | now if key != "run.dir"}
+    return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
 
 
 def _flatten(config: Config) -> dict[str, Any]:

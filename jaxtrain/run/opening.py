@@ -3,8 +3,10 @@
 import logging
 import math
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import jax
 
@@ -14,10 +16,10 @@ from jaxtrain.config import Config
 from jaxtrain.config.schema import amend
 from jaxtrain.data.corpus import Corpus, prepare
 from jaxtrain.data.tokenizers import load_tokenizer
-from jaxtrain.errors import UserError
+from jaxtrain.errors import RunError, UserError
 from jaxtrain.files import cache_dir
 from jaxtrain.parallel import hosts
-from jaxtrain.run.folder import RunFolder
+from jaxtrain.run.folder import RunFolder, changes
 from jaxtrain.run.run import Run
 from kernels_pallas.attention import Call, choose_backend, eligible_backends
 
@@ -41,19 +43,25 @@ def open_run(config: Config) -> Iterator[Run]:
     digest = corpus.train.store.digest
 
     with ExitStack() as stack:
+        stack.enter_context(_explain_memory_errors())
         hosts.from_primary(lambda: stack.enter_context(folder.locked()))
         record = hosts.from_primary(lambda: folder.check(config, digest))
-        hosts.together(lambda: _check_shared(folder))
+        _check_shared(folder)
         if not record:
-            hosts.from_primary(lambda: folder.write(config, digest, {}))
+            record = {"data": digest, "changes": [], "config": config.model_dump()}
+            hosts.from_primary(lambda: folder.write(config, record))
         checkpoints = Checkpoints(folder.checkpoints, config.checkpoint)
         stack.callback(checkpoints.close)
         progress = checkpoints.newest()
+        _check_same("newest checkpoint", progress)
         steps, examples = _what_is_left(config, len(corpus.train), progress)
 
-        attention = hosts.from_primary(lambda: _attention(config, call, record.get("attention")))
-        hosts.from_primary(lambda: folder.write(config, digest, attention))
-        settled = amend(config, "train", steps=steps, epochs=None, attention=attention["backend"])
+        record["changes"] += _note_changes(record, config, progress, is_finished=not examples)
+        record["attention"] = hosts.from_primary(lambda: _attention(config, call, record))
+        if examples:
+            hosts.from_primary(lambda: folder.write(config, record))
+        backend = record["attention"]["backend"]
+        settled = amend(config, "train", steps=steps, epochs=None, attention=backend)
         yield Run(settled, mesh, corpus, folder, checkpoints, progress, examples)
 
 
@@ -85,17 +93,53 @@ def _what_is_left(config: Config, rows: int, progress: Progress) -> tuple[int, r
             "set another run.dir"
         )
     examples = range(progress.examples, end)
-    return progress.step + math.ceil(len(examples) / train.batch_size), examples
+    if (steps := progress.step + math.ceil(len(examples) / train.batch_size)) >= 2**31:
+        raise UserError(f"{key} makes {steps:,} steps, more than 32 bits can count; lower it")
+    return steps, examples
 
 
-def _attention(config: Config, call: Call, earlier: dict[str, str] | None) -> dict[str, str]:
+def _note_changes(
+    record: dict[str, Any], config: Config, progress: Progress, is_finished: bool
+) -> list[dict[str, Any]]:
+    """A finished run's result must not pass for that of settings which it never had."""
+    notes = []
+    for key, (old, new) in changes(record, config).items():
+        if not is_finished:
+            log.info("From step %d, %s is %s and no longer %s", progress.step + 1, key, new, old)
+            notes.append({"step": progress.step + 1, "key": key, "from": old, "to": new})
+        elif not key.startswith(("mesh.", "log.", "checkpoint.", "profile.")):
+            raise UserError(
+                f"{config.run.dir} holds a finished run with {key}={old}; for {key}={new}, set "
+                "another run.dir, or make this run longer"
+            )
+    return notes
+
+
+def _attention(config: Config, call: Call, record: dict[str, Any]) -> dict[str, str]:
     """Back ends round differently, so a resumed run keeps the one that it had, if it can."""
     situation = f"{config.train.attention} on {jax.local_devices()[0].device_kind} for {call}"
     if config.train.attention != "auto":
         return {"backend": config.train.attention, "for": situation}
+    earlier = record.get("attention")
     if earlier and earlier["for"] == situation and earlier["backend"] in eligible_backends(call):
-        return earlier
-    return {"backend": choose_backend(call, cache_dir() / "kernels"), "for": situation}
+        return dict(earlier)
+    try:
+        return {"backend": choose_backend(call, cache_dir() / "kernels"), "for": situation}
+    except RuntimeError as error:
+        raise RunError(f"{error}; name a back end with train.attention") from error
+
+
+@contextmanager
+def _explain_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise RunError(
+            "a device ran out of memory; raise train.microbatches, set train.remat=full, or shard "
+            f"over more devices with mesh.fsdp. The cause: {str(error).splitlines()[0]:.300}"
+        ) from error
 
 
 def _check_same(what: str, value: object) -> None:
@@ -108,8 +152,21 @@ def _check_same(what: str, value: object) -> None:
 
 
 def _check_shared(folder: RunFolder) -> None:
-    deadline = time.monotonic() + _SHARED_FOLDER_SECONDS
-    while not (folder.path / ".lock").exists():
-        if time.monotonic() > deadline:
-            raise UserError(f"run.dir={folder.path} must be on storage that all hosts share")
-        time.sleep(0.5)
+    """A host that wrote its shards to a disk of its own would leave checkpoints with holes."""
+    if jax.process_count() == 1:
+        return
+    probe = folder.path / hosts.from_primary(lambda: f".probe-{uuid.uuid4().hex}")
+
+    def wait_for_probe() -> None:
+        deadline = time.monotonic() + _SHARED_FOLDER_SECONDS
+        while not probe.exists():
+            if time.monotonic() > deadline:
+                raise UserError(f"run.dir={folder.path} must be on storage that all hosts share")
+            time.sleep(0.5)
+
+    hosts.from_primary(probe.touch)
+    try:
+        hosts.together(wait_for_probe)
+    finally:
+        if hosts.is_primary():
+            probe.unlink()

@@ -3,8 +3,9 @@
 import jax
 
 from jaxtrain.allocator import tune_allocator
+from jaxtrain.errors import UserError
 from jaxtrain.monitor.display import log_to_stderr
-from jaxtrain.parallel.hosts import is_primary, join_hosts
+from jaxtrain.parallel.hosts import is_primary, join_hosts, start_devices
 
 
 def start_process(cpu_devices: int | None = None) -> None:
@@ -14,7 +15,10 @@ def start_process(cpu_devices: int | None = None) -> None:
     """
     tune_allocator()
     if cpu_devices is not None:
+        if cpu_devices < 1:
+            raise UserError(f"--cpu-devices must be at least 1; found {cpu_devices}")
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", cpu_devices)
     join_hosts()
+    start_devices()
     log_to_stderr(verbose=is_primary())

@@ -16,7 +16,7 @@ from jaxtrain.data.order import in_order, shuffled
 from jaxtrain.monitor.display import Display
 from jaxtrain.monitor.metrics import MetricsFile, read_rows
 from jaxtrain.monitor.peak import peak_tflops
-from jaxtrain.parallel.hosts import is_primary
+from jaxtrain.parallel.hosts import from_primary, is_primary
 from jaxtrain.run.folder import RunFolder
 from jaxtrain.train.hooks import Evaluate, Log, Profile, Save, StopWhenDiverged
 from jaxtrain.train.loop import Hook
@@ -43,7 +43,8 @@ class Run:
         self._describe(step)
         if not self.progress.step:
             return step.init()
-        log.info("Resuming from step %d", self.progress.step)
+        what = "Resuming from" if self._examples else "This run has already finished, at"
+        log.info("%s step %d", what, self.progress.step)
         return self._checkpoints.restore(self.progress.step, step.shapes)
 
     def batches(self, step: Step) -> Iterator[tuple[int, Any]]:
@@ -53,7 +54,7 @@ class Run:
         return load_batches(source, self._examples, rows, step.batch_sharding)
 
     def hooks(self, step: Step) -> list[Hook]:
-        """Logging, the divergence check, profiling, evaluation and checkpoints, in that order."""
+        """Logging, profiling, checkpoints, evaluation and the divergence check, in that order."""
         config, resumed, last = self.config, self.progress.step, self.config.train.steps or 0
         hooks: list[Hook] = []
         metrics = MetricsFile(self._folder.metrics, resumed) if is_primary() else None
@@ -63,16 +64,17 @@ class Run:
             hooks.append(
                 Log(metrics, Display(last, config.log.every), peak and peak * self.mesh.size)
             )
-        hooks.append(StopWhenDiverged(config.train.max_skipped_steps))
         if config.profile:
-            hooks.append(Profile(config.profile, self._folder.profile, resumed))
+            hooks.append(Profile(config.profile, self._folder.profile))
+        sync = metrics.sync if metrics else lambda: None
+        hooks.append(Save(config.checkpoint.every, last, self._checkpoints, sync))
         if held_out := self._corpus.eval:
             count = min(len(held_out), config.eval.max_rows or len(held_out))
             source, rows = in_order(held_out, count), config.train.batch_size
             batches = partial(load_batches, source, range(count), rows, step.batch_sharding)
-            hooks.append(Evaluate(config.eval.every, last, step.evaluate, batches))
-        sync = metrics.sync if metrics else lambda: None
-        return [*hooks, Save(config.checkpoint.every, last, self._checkpoints, sync)]
+            evaluated = from_primary(lambda: metrics and metrics.evaluated_step) or 0
+            hooks.append(Evaluate(config.eval.every, last, step.evaluate, batches, evaluated))
+        return [*hooks, StopWhenDiverged(config.train.max_skipped_steps, last)]
 
     def summary(self) -> str:
         """The last losses on record, for the primary process to print."""
@@ -100,5 +102,7 @@ class Run:
             layout,
             train.attention,
         )
+        if is_primary() and (warmup := self.config.schedule.warmup_steps) > (train.steps or 0):
+            log.warning("the run ends before schedule.warmup_steps=%d, below its peak rate", warmup)
         if device.platform != "cpu" and train.dtype == "float32":
             log.info("train.dtype=bfloat16 is much faster on this device")

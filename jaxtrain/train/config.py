@@ -1,11 +1,11 @@
 """The `train` section."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from jaxtrain.errors import divisors
-from jaxtrain.section import Count, Natural, Positive, Section
+from jaxtrain.section import Count, Natural, Section
 
 
 class TrainConfig(Section):
@@ -13,7 +13,7 @@ class TrainConfig(Section):
     """What is minimised."""
     steps: Count | None = None
     """The length of the run. Set this or `epochs`."""
-    epochs: Positive | None = None
+    epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
     """Passes over the data. The last batch is filled up with padding."""
     batch_size: Count = 8
     """Rows in a step, over all devices."""

@@ -45,6 +45,12 @@ class Periodic(Hook):
 class Evaluate(Periodic):
     evaluate: Callable[[TrainState, Any], tuple[Terms, Terms]]
     batches: Callable[[], Iterable[tuple[int, Any]]]
+    evaluated_step: int
+    """The newest on record. A run may have stopped between a checkpoint and its evaluation."""
+
+    def start(self, state: TrainState, progress: Progress) -> Row | None:
+        is_owed = self.is_due(progress.step) and self.evaluated_step < progress.step
+        return self.visit(state, progress) if is_owed else None
 
     def visit(self, state: TrainState, progress: Progress) -> Row:
         totals: tuple[Any, Any] = Counter(), Counter()
@@ -58,13 +64,26 @@ class Evaluate(Periodic):
 
 @dataclass
 class Save(Periodic):
+    """While steps are being skipped, a save waits, so that bad states push out no good ones."""
+
     checkpoints: Checkpoints
     before: Callable[[], None]
     """Makes durable whatever must not be older than the checkpoint."""
+    _is_skipping: bool = False
+    _is_owed: bool = False
+
+    def record(self, row: Row) -> None:
+        self._is_skipping = row.get("skipped", self._is_skipping)
+        self.checkpoints.raise_failure()
+
+    def is_due(self, step: int) -> bool:
+        return self._is_owed or super().is_due(step)
 
     def visit(self, state: TrainState, progress: Progress) -> None:
-        self.before()
-        self.checkpoints.save(progress, state)
+        self._is_owed = self._is_skipping and progress.step != self.last_step
+        if not self._is_owed:
+            self.before()
+            self.checkpoints.save(progress, state)
 
 
 @dataclass
@@ -89,6 +108,7 @@ class Log(Hook):
 @dataclass
 class StopWhenDiverged(Hook):
     max_skipped_steps: int
+    last_step: int
     _streak: int = 0
 
     def record(self, row: Row) -> None:
@@ -96,30 +116,43 @@ class StopWhenDiverged(Hook):
             return
         self._streak = self._streak + 1 if row["skipped"] else 0
         if self._streak > self.max_skipped_steps:
-            raise RunError(
-                f"the loss or its gradient was not finite for {self._streak} step(s) in a row, up "
-                f"to step {row['step']}, and none of them changed the weights; lower optimizer.lr, "
-                "or raise train.max_skipped_steps"
-            )
+            self._stop(row["step"])
         if self._streak and jax.process_index() == 0:
             log.warning("step %d was skipped: its loss or gradient is not finite", row["step"])
+
+    def is_due(self, step: int) -> bool:
+        return step == self.last_step
+
+    def visit(self, state: TrainState, progress: Progress) -> None:
+        """One bad batch at the end is bad luck. More are not a run that succeeded."""
+        if self._streak > 1:
+            self._stop(progress.step)
+
+    def _stop(self, step: int) -> None:
+        raise RunError(
+            f"the loss or its gradient was not finite for {self._streak} step(s) in a row, up to "
+            f"step {step}; lower optimizer.lr, and move away any checkpoint from step "
+            f"{max(step - self._streak, 1)} on, so that the run resumes from before it diverged"
+        )
 
 
 class Profile(Hook):
     """Traces a window of steps, for XProf or Perfetto."""
 
-    def __init__(self, config: ProfileConfig, folder: Path, resumed_step: int) -> None:
+    def __init__(self, config: ProfileConfig, folder: Path) -> None:
         self._folder, self._is_tracing = folder, False
         self._before, self._last = config.start - 1, config.start + config.steps - 1
-        if self._before <= resumed_step < self._last:
-            self._start()
+
+    def start(self, state: TrainState, progress: Progress) -> None:
+        self.visit(state, progress)
 
     def is_due(self, step: int) -> bool:
         return step in (self._before, self._last)
 
     def visit(self, state: TrainState, progress: Progress) -> None:
-        if progress.step == self._before:
-            self._start()
+        if self._before <= progress.step < self._last:
+            jax.profiler.start_trace(self._folder)
+            self._is_tracing = True
         else:
             self.close()
 
@@ -128,7 +161,3 @@ class Profile(Hook):
             self._is_tracing = False
             jax.profiler.stop_trace()
             log.info("Wrote a profile to %s", self._folder)
-
-    def _start(self) -> None:
-        jax.profiler.start_trace(self._folder)
-        self._is_tracing = True

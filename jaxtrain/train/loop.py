@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxtrain.checkpoint.manager import Progress
 from jaxtrain.monitor.metrics import Row
@@ -16,6 +17,10 @@ from jaxtrain.train.state import TrainState
 
 class Hook:
     """Called by the loop between steps, on every process. Override what you need."""
+
+    def start(self, state: TrainState, progress: Progress) -> Row | None:
+        """As `visit`, before the first step."""
+        return None
 
     def record(self, row: Row) -> None:
         """Receives each row of metrics, in order, while the next step is already running."""
@@ -48,15 +53,15 @@ def fit(
     with ExitStack() as stack:
         for hook in hooks:
             stack.callback(hook.close)
+        for hook in hooks:
+            ledger.after_hook(hook.start(state, progress))
         for number, (examples, batch) in enumerate(batches, progress.step + 1):
             state, metrics = step(state, batch)
             ledger.in_flight.append((examples, metrics))
             due = [hook for hook in hooks if hook.is_due(number)]
             ledger.settle(leave=0 if due else 1)
             for hook in due:
-                if row := hook.visit(state, ledger.progress):
-                    ledger.publish(row)
-                ledger.clock = time.perf_counter()
+                ledger.after_hook(hook.visit(state, ledger.progress))
         ledger.settle(leave=0)
     return state
 
@@ -67,21 +72,30 @@ class _Ledger:
     def __init__(self, progress: Progress, hooks: Sequence[Hook]) -> None:
         self.progress, self._hooks = progress, hooks
         self.in_flight: deque[tuple[int, Terms]] = deque()
-        self.clock = time.perf_counter()
+        self._clock = time.perf_counter()
 
     def settle(self, leave: int) -> None:
         while len(self.in_flight) > leave:
             examples, metrics = self.in_flight.popleft()
-            row = {name: value.item() for name, value in jax.device_get(metrics).items()}
-            started, self.clock = self.clock, time.perf_counter()
-            seconds, tokens = self.clock - started, row.pop("tokens")
+            row = _on_host(metrics)
+            started, self._clock = self._clock, time.perf_counter()
+            seconds, tokens = self._clock - started, row.pop("tokens")
             step, _, earlier_tokens = self.progress
             self.progress = Progress(step + 1, examples, earlier_tokens + tokens)
             row["tflops"] = row.pop("flops") / seconds / 1e12
             row |= {"step_seconds": seconds, "tokens_per_second": tokens / seconds}
-            self.publish({"loss": row["loss"], "tokens": self.progress.tokens, **row})
+            self._publish({"loss": row["loss"], "tokens": self.progress.tokens, **row})
 
-    def publish(self, row: Row) -> None:
+    def after_hook(self, row: Row | None) -> None:
+        if row:
+            self._publish(_on_host(row))
+        self._clock = time.perf_counter()
+
+    def _publish(self, row: Row) -> None:
         row = {"step": self.progress.step, **row}
         for hook in self._hooks:
             hook.record(row)
+
+
+def _on_host(metrics: Row) -> Row:
+    return {name: np.asarray(value).tolist() for name, value in jax.device_get(metrics).items()}

@@ -48,6 +48,7 @@ def choose_backend(call: Call, cache_dir: Path | None = None) -> str:
 
     seconds = {}
     for name in candidates:
+        log.info("Trying %s attention on this device; naming a back end skips this", name)
         try:
             if (error := largest_error(name, call)) <= TOLERANCE[call.dtype]:
                 seconds[name] = median_seconds(name, call)

@@ -1,5 +1,6 @@
 import errno
 import json
+import time
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +45,20 @@ def test_a_full_disk_costs_neither_the_only_checkpoint_nor_later_ones(tmp_path, 
     assert newest(tmp_path)[1] == 2
     save(tmp_path, 4)
     assert newest(tmp_path)[1] == 4
+
+
+@pytest.mark.timeout(60)
+def test_a_failed_save_is_noticed_before_the_next_one(tmp_path, monkeypatch):
+    def poll():
+        while True:
+            checkpoints.raise_failure()
+            time.sleep(0.01)
+
+    monkeypatch.setattr(ocp.StandardCheckpointHandler, "finalize", lambda *_: 1 / 0)
+    checkpoints = Checkpoints(tmp_path, CheckpointConfig())
+    checkpoints.save(Progress(1), {"w": jnp.ones(4)})
+    with pytest.raises(RunError, match="cannot save a checkpoint"):
+        poll()
 
 
 def test_a_state_that_is_not_finite_is_never_saved(tmp_path):

@@ -1,7 +1,9 @@
+import contextlib
 import itertools
 import json
 import os
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -126,7 +128,7 @@ def test_a_known_corpus_is_not_read_again(monkeypatch):
 def test_a_cut_store_and_a_killed_writers_leftovers_are_replaced():
     write({"a.txt": "some text"})
     path = stored("a.txt").path
-    write({path / "tokens.bin": "so", path.with_suffix(".partial") / "tokens.bin": "x"})
+    write({path / "tokens.bin": "so", f"{path}.{socket.gethostname()}.partial/tokens.bin": "x"})
     assert documents("a.txt") == ["some text"]
 
 
@@ -147,6 +149,25 @@ def test_of_several_writers_only_one_tokenises(caplog):
     with caplog.at_level("INFO"), ThreadPoolExecutor(4) as pool:
         assert len({found.digest for found in pool.map(stored, ["a.txt"] * 4)}) == 1
     assert caplog.text.count("Tokenising") == 1
+
+
+def test_a_host_that_the_lock_does_not_reach_may_finish_first(monkeypatch):
+    class Overtaken(ByteTokenizer):
+        def encode(self, texts):
+            monkeypatch.setattr(socket, "gethostname", lambda: "another")
+            stored("a.txt")
+            return super().encode(texts)
+
+    monkeypatch.setattr(store, "FileLock", contextlib.nullcontext)
+    write({"a.txt": "some text"})
+    assert bytes(store.tokenise([Path("a.txt")], Overtaken()).tokens) == b"some text\xff"
+
+
+def test_held_out_files_and_a_runs_metrics_are_not_trained_on():
+    write({"d/a.txt": "train", "d/valid.txt": "held out"})
+    write({"d/run/metrics.jsonl": '{"step": 1}', "d/run/run.json": "{}"})
+    corpus = prepare(DataConfig(train="d", eval="d/valid.txt", seq_len=2), ByteTokenizer())
+    assert bytes(corpus.train.store.tokens) == b"train\xff"
 
 
 def test_the_held_out_documentation_shares_no_paragraph_with_the_rest():

@@ -15,6 +15,14 @@ def test_resuming_drops_later_rows_and_a_torn_one_and_nan_is_null(tmp_path):
     assert rows == [{"step": 1, "loss": 0.1234567890123}, {"step": 2, "loss": None}]
 
 
+def test_rows_that_no_checkpoint_backs_are_set_aside(tmp_path):
+    for text in ('{"step": 1}\n[]\n', '{"step": 2}\n'):
+        (tmp_path / "metrics.jsonl").write_text(text)
+        MetricsFile(tmp_path / "metrics.jsonl", resumed_step=0)
+    assert (tmp_path / "metrics.jsonl").read_text() == ""
+    assert (tmp_path / "metrics.2.old").read_text() == text
+
+
 def show_steps():
     log_to_stderr(verbose=True)
     display = Display(steps=4000, every=3)

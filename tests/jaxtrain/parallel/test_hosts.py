@@ -43,6 +43,8 @@ def test_a_process_that_is_alone_joins_nothing(env):
         (slurm(16, 2), 16, [1], "slurm"),
         (slurm(16, 2) | {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}, 16, [1], "slurm"),
         (slurm(16, 2) | {"CUDA_VISIBLE_DEVICES": "5"}, 16, [], "slurm"),
+        (slurm(4, 2) | {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}, 4, [2, 3], "slurm"),
+        (slurm(4, 2) | {"CUDA_VISIBLE_DEVICES": "4,5", "SLURM_GPUS_PER_TASK": "2"}, 4, [], "slurm"),
         (slurm(2, 2) | ADDRESS, 2, [], "deactivate"),
         (slurm(2, 2) | mpi(16, 8) | ADDRESS, 16, [1], "deactivate"),
         (mpi(2, 1) | {"OMPI_MCA_orte_hnp_uri": "1.0;tcp://node1:1"}, 2, [], "ompi"),
@@ -69,6 +71,7 @@ def test_mpi_on_one_host_stays_on_loopback():
         (explicit(2, 0) | {"JAX_COORDINATOR_ADDRESS": "node1"}, "HOST:PORT"),
         (explicit(2, 2) | ADDRESS, "less than JAX_NUM_PROCESSES=2"),
         (explicit("two", 0), "whole number"),
+        (slurm(4, 2) | {"CUDA_VISIBLE_DEVICES": "0,1,2"}, "evenly"),
         (mpi(4, 2), "pass it with -x"),
     ],
 )

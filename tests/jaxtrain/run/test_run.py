@@ -12,6 +12,7 @@ import jaxtrain
 from jaxtrain import RunError, UserError
 from jaxtrain.run import opening
 from jaxtrain.run.pretrain import pretrain
+from jaxtrain.train.hooks import Evaluate
 from tests.support import tiny
 
 COMMON = ("train.steps=6", "model.dropout=0.5", "checkpoint.every=2", "eval.every=2")
@@ -95,6 +96,8 @@ def test_a_finished_run_is_left_as_it_is(unbroken, capsys):
         ("data.seq_len=8", "data.seq_len=16"),
         ("optimizer.name=sgd", "optimizer.name=adamw"),
         ("data.train=pydoc:eval", "holds a run on other tokens"),
+        ("optimizer.lr=1", "holds a finished run with optimizer.lr=0.01"),
+        ("checkpoint.keep=1", "would delete some of the 3 checkpoints"),
         ("train.steps=4", "is at step 6, which is past train.steps=4"),
         ("model.vocab_size=100", "has 256 tokens, more than model.vocab_size=100"),
     ],
@@ -140,13 +143,41 @@ def test_epochs_see_each_token_once_even_when_the_batch_size_changes(tmp_path):
     assert list((tmp_path / "run/profile").rglob("*.xplane.pb"))
     train([*settings, "train.epochs=2", "train.batch_size=16"])
     assert tiny.metric(tmp_path / "run", "tokens")[-1] == 2 * epoch
+    changes = json.loads((tmp_path / "run/run.json").read_text())["changes"]
+    resumed = math.ceil(epoch / 128) + 1
+    assert {"step": resumed, "key": "train.batch_size", "from": 8, "to": 16} in changes
 
 
-def test_a_run_that_diverges_stops_with_finite_checkpoints(tmp_path):
+def test_a_run_that_diverges_stops_and_keeps_its_good_checkpoints(tmp_path):
     settings = [*tiny.run_settings(tmp_path), "optimizer.lr=1e30", "checkpoint.every=1"]
-    with pytest.raises(RunError, match=r"not finite for 3 step\(s\) in a row"):
-        train([*settings, "train.max_skipped_steps=2"])
-    assert tiny.metric(tmp_path / "run", "skipped")[-4:] == [False, True, True, True]
+    with pytest.raises(RunError, match=r"not finite for 5 step\(s\) in a row"):
+        train([*settings, "train.max_skipped_steps=4"])
+    skipped = tiny.metric(tmp_path / "run", "skipped")
+    assert skipped[-6:] == [False] + [True] * 5
     with jaxtrain.open_run(tiny.config(*settings)) as run:
         state = run.state(jaxtrain.build_step(run.config, run.mesh))
-    assert state.step > 0 and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
+    assert state.step == len(skipped) - 5
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
+    with pytest.raises(RunError, match=r"not finite for 2 step\(s\) in a row"):
+        train([*settings, f"train.steps={int(state.step) + 2}"])
+
+
+def test_an_evaluation_that_was_cut_short_is_made_up_and_hooks_add_metrics(unbroken, tmp_path):
+    class Extra(jaxtrain.Hook):
+        def start(self, state, progress):
+            return {"resumed_at": state.step, "accuracy": np.float32(0.5)}
+
+    settings = [*tiny.run_settings(tmp_path), *COMMON]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Evaluate, "visit", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(settings)
+    train(settings, Extra())
+    assert tiny.metric(tmp_path / "run", "resumed_at") == [2]
+    assert tiny.metric(tmp_path / "run", "eval_loss") == tiny.metric(unbroken[0], "eval_loss")
+
+
+def test_running_out_of_memory_names_the_keys_that_help(tmp_path):
+    config = tiny.config(*tiny.run_settings(tmp_path))
+    with pytest.raises(RunError, match=r"raise train\.microbatches"), jaxtrain.open_run(config):
+        jax.numpy.zeros((2**30, 2**20)).block_until_ready()

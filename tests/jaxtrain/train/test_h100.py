@@ -8,6 +8,7 @@ import pytest
 
 import jaxtrain
 from benchmarks.absent_h100 import compile_step, h100s
+from jaxtrain.train.state import Blueprint
 
 pytestmark = pytest.mark.h100
 
@@ -39,6 +40,14 @@ def test_llama3_8b_fits_8_h100s_with_our_kernel_and_scattered_gradients(capfd):
     assert sum(size for _, size in elements(hlo, "all-reduce")) < 10**6
     assert {dtype for dtype, _ in elements(hlo, "reduce-scatter")} == {"f32"}
     assert {dtype for dtype, size in elements(hlo, "all-gather") if size > 10**6} == {"bf16"}
+
+
+def test_initialising_llama3_8b_takes_little_more_than_each_gpus_share():
+    config = jaxtrain.load_config("llama3-8b")
+    blueprint = Blueprint(config.model.build, config.optimizer.build(), config.mesh.build(h100s()))
+    share = 12 * sum(leaf.size for leaf in blueprint.shapes.params.values()) / 8
+    memory = blueprint.initializer().lower(0).compile().memory_analysis()
+    assert memory.peak_memory_in_bytes < 1.4 * share
 
 
 def test_tensor_parallelism_scatters_activations_and_stays_in_a_host(capfd):
