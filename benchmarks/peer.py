@@ -62,7 +62,13 @@ def torch_step(config: Config, tokens: np.ndarray) -> tuple[Callable[[], float],
     with torch.device(device):
         model, ids = torch_model(config), torch.tensor(tokens, dtype=torch.long)
     compiled = torch.compile(model)
-    optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, (0.9, 0.95), fused=True)
+    optimizer = torch.optim.AdamW(
+        model.parameters(),
+        config.optimizer.lr,
+        betas=(0.9, 0.95),
+        weight_decay=config.optimizer.weight_decay,
+        fused=True,
+    )
 
     def step() -> float:
         with torch.autocast(device, torch.bfloat16, enabled=config.train.dtype == "bfloat16"):

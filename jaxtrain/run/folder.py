@@ -84,8 +84,8 @@ class RunFolder:
         saved = sum(path.name.isdecimal() for path in self.checkpoints.glob("*"))
         if "checkpoint.keep" in changed and (keep := config.checkpoint.keep or saved) < saved:
             raise UserError(
-                f"checkpoint.keep={keep} would delete some of the {saved} checkpoints that this "
-                f"run kept; raise it, or first delete those in {self.checkpoints} that you do not want"
+                f"checkpoint.keep={keep} would delete some of the {saved} checkpoints in "
+                f"{self.checkpoints}; raise it, or first delete those that you do not want"
             )
         return record
 

@@ -52,3 +52,19 @@ def test_packed_loss_and_gradients_match_transformers_on_each_document_alone(tie
     ours = {k: v.T if k.endswith("kernel") else v[:37] for k, v in grads.items()}
     errors = tiny.relative_errors(ours, theirs)
     assert all(error < 1e-5 for error in errors.values()), errors
+
+
+@pytest.mark.torch
+def test_the_benchmarks_two_sides_take_the_same_steps_from_the_same_weights(monkeypatch):
+    import torch
+
+    from benchmarks import contestant, peer
+
+    settings = ("schedule={name: constant}", "optimizer.weight_decay=0")
+    config, tokens = tiny.config(*settings), tiny.batch().tokens
+    model = peer.torch_model(config, tiny.step(*settings).init().params)
+    monkeypatch.setattr(peer, "torch_model", lambda config: model)
+    monkeypatch.setattr(torch, "compile", lambda model: model)
+    sides = contestant.jax_step(config, tokens)[0], peer.torch_step(config, tokens)[0]
+    ours, theirs = ([take() for _ in range(20)] for take in sides)
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
