@@ -5,6 +5,7 @@ import re
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import jaxtrain
 from benchmarks.absent_h100 import compile_step, h100s
@@ -17,8 +18,10 @@ pytestmark = pytest.mark.h100
 def _really_compile():
     """The partitioner's warnings come only from a compilation that happens."""
     jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
     yield
     jax.config.update("jax_enable_compilation_cache", True)
+    compilation_cache.reset_cache()
 
 
 def elements(hlo, collective):
@@ -63,6 +66,9 @@ def test_tensor_parallelism_scatters_activations_and_stays_in_a_host(capfd):
 
 
 @pytest.mark.skipif(jax.__version_info__[:2] != (0, 11), reason="others need a GPU for cuDNN")
-def test_the_step_compiles_with_cudnn():
+def test_the_step_compiles_with_cudnn(monkeypatch):
+    """JAX asks the library for its version, which is all that a compilation needs of it."""
+    version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
+    monkeypatch.setattr(version, lambda: 91900)
     config = jaxtrain.load_config("llama3-1b", ["model.layers=1", "train.attention=cudnn"])
     assert "__cudnn$fmha" in compile_step(config, gpus=8).as_text()
