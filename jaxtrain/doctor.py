@@ -9,8 +9,9 @@ import jax
 
 from jaxtrain.files import cache_dir
 from jaxtrain.parallel.hosts import start_devices
-from kernels_pallas.attention import Call, resolve_backend
+from kernels_pallas.attention import Call
 from kernels_pallas.attention.api import BACKENDS
+from kernels_pallas.target import Target
 
 _PACKAGES = ("jaxtrain", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")
 _TYPICAL = Call(1, 4096, 4096, 32, 8, 128, 128, "bfloat16", causal=True, segments=True)
@@ -30,9 +31,6 @@ def findings() -> Iterator[tuple[str, str]]:
         yield "warning", "there is an NVIDIA driver, and JAX uses no GPU; install jaxtrain[cuda]"
     yield "cache", str(cache_dir())
 
-    for name in BACKENDS:
-        try:
-            resolve_backend(name, _TYPICAL)
-            yield f"{name} attention", "available"
-        except ValueError as error:
-            yield f"{name} attention", f"not available: {str(error).partition(': ')[2]}"
+    for name, backend in BACKENDS.items():
+        reason = backend.why_not(_TYPICAL, Target.current())
+        yield f"{name} attention", f"not available: {reason}" if reason else "available"

@@ -9,10 +9,15 @@ from pathlib import Path
 from jaxtrain.errors import RunError
 
 
+def user_path(name: str) -> Path:
+    """Expands `~`. `Path.expanduser` would raise on a name such as `~notes.txt`."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def cache_dir() -> Path:
     """Where everything that can be made again is kept."""
     if chosen := os.environ.get("JAXTRAIN_CACHE"):
-        return Path(chosen).expanduser()
+        return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxtrain"
 
 

@@ -35,15 +35,15 @@ def prepare(config: DataConfig, tokenizer: Tokenizer) -> Corpus:
     """Tokenises whatever has not been."""
     if config.train is None:
         raise UserError("data.train is required: name a text or JSONL file, a folder or a glob")
+
+    def rows(paths: list[Path]) -> Rows:
+        return Rows(tokenise(paths, tokenizer), config.seq_len, config.pack)
+
     with explain_os_errors("prepare the data", UserError):
         # Find both before tokenising either, which may take hours.
         files = find_files(config.train, "data.train")
         held_out = find_files(config.eval, "data.eval") if config.eval else []
-        train, evaluation = (
-            Rows(tokenise(paths, tokenizer), config.seq_len, config.pack) if paths else None
-            for paths in (_without(files, held_out), held_out)
-        )
-    assert train is not None
+        train, evaluation = rows(_without(files, held_out)), rows(held_out) if held_out else None
     if config.pack and (tokens := len(train.store.tokens)) <= config.seq_len:
         raise UserError(
             f"data.train has {tokens} tokens, and one row of data.seq_len={config.seq_len} takes "

@@ -2,12 +2,12 @@
 
 import glob
 import logging
-import os
 from pathlib import Path
 
 from jaxtrain.data import pydoc
 from jaxtrain.data.readers import READERS
 from jaxtrain.errors import UserError, either
+from jaxtrain.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def _expand(name: str, key: str) -> list[Path]:
         return [pydoc.write_split(name)]
     if "://" in name:
         raise UserError(f"{key}: {name} is a URL; download it, or mount it as a folder")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (the method raises on an unknown user)
+    path = user_path(name)
     if path.is_file():
         return [path]
     if path.exists() and not path.is_dir():

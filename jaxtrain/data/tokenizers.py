@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,6 +12,7 @@ import tokenizers
 
 from jaxtrain.data.config import DataConfig
 from jaxtrain.errors import UserError
+from jaxtrain.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Tokenizer(Protocol):
 
 def load_tokenizer(config: DataConfig) -> Tokenizer:
     if config.tokenizer != "bytes":
-        path = Path(os.path.expanduser(config.tokenizer))  # noqa: PTH111
+        path = user_path(config.tokenizer)
         return JsonTokenizer(path / "tokenizer.json" if path.is_dir() else path, config.eos_token)
     if config.eos_token is not None:
         raise UserError("data.eos_token does not apply to the bytes tokenizer; remove it")

@@ -5,10 +5,8 @@
 """
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -16,7 +14,7 @@ from filelock import FileLock, Timeout
 from jaxtrain.config import Config, syntax
 from jaxtrain.config.load import validate
 from jaxtrain.errors import UserError
-from jaxtrain.files import explain_os_errors, write_atomically
+from jaxtrain.files import explain_os_errors, user_path, write_atomically
 
 FORMAT = 1
 
@@ -28,7 +26,7 @@ class RunFolder:
     def __init__(self, name: str) -> None:
         if "://" in name:
             raise UserError(f"run.dir={name} is a URL; use a folder that every host has mounted")
-        self.path = Path(os.path.expanduser(name))  # noqa: PTH111
+        self.path = user_path(name)
         self.record = self.path / "run.json"
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"

@@ -16,6 +16,7 @@ from jaxtrain.monitor.config import ProfileConfig
 from jaxtrain.monitor.display import Display
 from jaxtrain.monitor.metrics import MetricsFile, Row
 from jaxtrain.objectives import Terms
+from jaxtrain.parallel.hosts import is_primary
 from jaxtrain.section import Count, Section
 from jaxtrain.train.loop import Hook
 from jaxtrain.train.state import TrainState
@@ -117,7 +118,7 @@ class StopWhenDiverged(Hook):
         self._streak = self._streak + 1 if row["skipped"] else 0
         if self._streak > self.max_skipped_steps:
             self._stop(row["step"])
-        if self._streak and jax.process_index() == 0:
+        if self._streak and is_primary():
             log.warning("step %d was skipped: its loss or gradient is not finite", row["step"])
 
     def is_due(self, step: int) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import jax
@@ -65,12 +66,12 @@ class Step:
         return state, terms | metrics | work
 
     def _jit(self, function: Callable[..., Any], out_shardings: Any, **options: Any) -> Any:
-        def train_step(state: Any, batch: Any) -> Any:
+        @wraps(function)
+        def on_mesh(state: Any, batch: Any) -> Any:
             with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
                 return function(state, batch)
 
         if self._mesh.devices.flat[0].platform == "gpu":
             flags = os.environ.get("XLA_FLAGS", "")
             options["compiler_options"] = {k: v for k, v in GPU_OPTIONS.items() if k not in flags}
-        train_step.__name__ = function.__name__.strip("_")
-        return jax.jit(train_step, out_shardings=out_shardings, **options)
+        return jax.jit(on_mesh, out_shardings=out_shardings, **options)
