@@ -20,5 +20,7 @@ def start_process(cpu_devices: int | None = None) -> None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", cpu_devices)
     join_hosts()
-    start_devices()
+    if start_devices()[0].platform == "cpu" and jax.process_count() > 1:
+        # With a warm cache, JAX 0.12.1's CPU processes deadlock inside the step.
+        jax.config.update("jax_enable_compilation_cache", False)
     log_to_stderr(verbose=is_primary())

@@ -56,6 +56,15 @@ def test_the_recipe_on_two_processes_gives_one_devices_losses_and_resumes_on_one
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
 
 
+def test_two_processes_run_again_with_a_compilation_cache_set(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+    for name in ("cold", "warm"):
+        settings = [*tiny.run_settings(tmp_path, name), *LAYOUT, "model.dropout=0.1"]
+        tiny.finish(tiny.launch([*COMMAND, *settings, "train.steps=2"], 2, devices=2))
+    assert tiny.metric(tmp_path / "warm", "loss") == tiny.metric(tmp_path / "cold", "loss")
+    assert not list(tmp_path.glob("compiled/*"))
+
+
 @pytest.mark.parametrize("fault", ["config", "folder"])
 def test_a_mistake_that_one_process_finds_stops_them_all(tmp_path, fault):
     settings = [*COMMAND, *tiny.run_settings(tmp_path)]
