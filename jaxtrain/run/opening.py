@@ -18,8 +18,8 @@ from jaxtrain.data.corpus import Corpus, prepare
 from jaxtrain.data.tokenizers import load_tokenizer
 from jaxtrain.errors import RunError, UserError
 from jaxtrain.files import cache_dir
+from jaxtrain.folder import RunFolder, changes
 from jaxtrain.parallel import hosts
-from jaxtrain.run.folder import RunFolder, changes
 from jaxtrain.run.run import Run
 from kernels_pallas.attention import Call, choose_backend, eligible_backends
 

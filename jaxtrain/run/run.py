@@ -13,11 +13,11 @@ from jaxtrain.config import Config
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.loader import load_batches
 from jaxtrain.data.order import in_order, shuffled
+from jaxtrain.folder import RunFolder
 from jaxtrain.monitor.display import Display
 from jaxtrain.monitor.metrics import MetricsFile, read_rows
 from jaxtrain.monitor.peak import peak_tflops
 from jaxtrain.parallel.hosts import from_primary, is_primary
-from jaxtrain.run.folder import RunFolder
 from jaxtrain.train.hooks import Evaluate, Log, Profile, Save, StopWhenDiverged
 from jaxtrain.train.loop import Hook
 from jaxtrain.train.state import TrainState

@@ -1,0 +1,56 @@
+"""What a file's records mean, whatever its format and its columns' names."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+IGNORED = -100
+"""The label of a token that is not trained on, as in transformers."""
+
+Message = dict[str, Any]
+"""As chat templates take it: `role` (system, user, assistant or tool) and `content` (text).
+
+An assistant's may have `tool_calls`, each `{"type": "function", "function": {"name": text,
+"arguments": mapping}}`, and `weight: 0` if it is not to be trained on. Other keys are passed on.
+"""
+
+
+class Document(NamedTuple):
+    chunks: Iterable[str]
+    """Read once, before the next example is asked for. So a document may be of any size."""
+
+
+class Completion(NamedTuple):
+    """Plain text, of which the second part is trained on."""
+
+    prompt: str
+    completion: str
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    """Each `{"type": "function", "function": schema}`."""
+
+
+class Preference(NamedTuple):
+    """Two whole conversations that start alike. They are compared from where they differ."""
+
+    chosen: Conversation
+    rejected: Conversation
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray
+    labels: np.ndarray | None = None
+    """As long as `ids` and unshifted, with `IGNORED` where there is no target."""
+
+
+Example = Document | Completion | Conversation | Preference | Tokens
+
+
+class Located(NamedTuple):
+    where: str
+    """For messages: "train.jsonl, line 3" or "train.parquet, row 7"."""
+    example: Example
