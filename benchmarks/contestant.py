@@ -26,13 +26,14 @@ def jax_step(config: Config, tokens: np.ndarray) -> tuple[Callable[[], float], d
     device = jax.devices()[0]
     mesh = config.mesh.build([device])
     if config.train.attention == "auto":
-        config = amend(config, "train", attention=choose_backend(check_layout(config, mesh)))
+        config = amend(config, "train", attention=choose_backend(check_layout(config, mesh)[0]))
     step = jaxtrain.build_step(config, mesh)
     positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
     weights = (positions < tokens.shape[1] - 1).astype(np.float32)
     rows = TextBatch(tokens, np.roll(tokens, -1, 1), positions, 0 * tokens, weights)
     batch = jax.device_put(rows, step.batch_sharding)
     state = step.init()
+    work = step.model(state).work(batch)
 
     def take() -> float:
         nonlocal state
@@ -41,7 +42,7 @@ def jax_step(config: Config, tokens: np.ndarray) -> tuple[Callable[[], float], d
 
     return take, {
         "on": f"jax {jax.__version__}, {config.train.attention} attention, {device.device_kind}",
-        "flops": float(step.model(state).work(batch)["flops"]),
+        "flops": float(work["forward"] + work["backward"]),
         "peak_tflops": peak_tflops(device.device_kind, config.train.dtype),
     }
 
@@ -53,9 +54,7 @@ def main(framework: str, allocator: str, name: str, *overrides: str) -> None:
         tune_allocator()
     config = jaxtrain.load_config(name, overrides)
     shape = (config.train.batch_size, config.data.seq_len)
-    tokens = np.random.default_rng(0).integers(
-        config.model.vocab_rows[0], size=shape, dtype=np.int32
-    )
+    tokens = np.random.default_rng(0).integers(config.model.vocab_size, size=shape, dtype=np.int32)
     if framework == "torch":
         from benchmarks.peer import torch_step
 

@@ -1,14 +1,19 @@
 """From a config to a training step, with no data and no real devices."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import optax
+from flax import nnx
 from jax.sharding import Mesh
 
 from jaxtrain.config import Config
 from jaxtrain.errors import UserError
-from jaxtrain.objectives import OBJECTIVES, Objective
+from jaxtrain.models.patterns import select
+from jaxtrain.objectives import Objective, RelativeObjective
+from jaxtrain.objectives.dpo import DirectPreference, DpoConfig
+from jaxtrain.objectives.lm import LanguageModelling
 from jaxtrain.parallel.rules import check_divides, shards
 from jaxtrain.train.gradients import Loss
 from jaxtrain.train.state import Blueprint, MakeModel
@@ -16,9 +21,15 @@ from jaxtrain.train.step import Step
 from jaxtrain.train.update import Update
 from kernels_pallas.attention import Call, resolve_backend
 
+_OBJECTIVES: dict[str, Callable[[Config], Objective | RelativeObjective]] = {
+    "lm": lambda config: LanguageModelling(),
+    "sft": lambda config: LanguageModelling(),
+    "dpo": lambda config: DirectPreference(config.dpo or DpoConfig()),
+}
 
-def check_layout(config: Config, mesh: Mesh) -> Call:
-    """Refuses a mesh or a back end that does not fit, and gives each device's attention call."""
+
+def check_layout(config: Config, mesh: Mesh) -> list[Call]:
+    """Refuses a mesh or a back end that does not fit, and gives each device's attention calls."""
     train, rows, seq_len = config.train, config.train.microbatch_size, config.data.seq_len
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         config.model.check_mesh()
@@ -31,12 +42,13 @@ def check_layout(config: Config, mesh: Mesh) -> Call:
             )
         tokens = rows // shards("batch") * seq_len
         check_divides("heads", tokens, f"a device's {tokens} tokens (data.seq_len={seq_len})")
-        call = config.model.attention_call(rows, seq_len, train.dtype)
+        calls = config.model.attention_calls(rows, seq_len, train.dtype)
         try:
-            resolve_backend(train.attention, call)
+            for call in calls:
+                resolve_backend(train.attention, call)
         except ValueError as error:
             raise UserError(f"train.attention: {error}; use auto") from None
-    return call
+    return calls
 
 
 def build_step(
@@ -44,7 +56,7 @@ def build_step(
     mesh: Mesh,
     *,
     model: MakeModel | None = None,
-    objective: Objective | None = None,
+    objective: Objective | RelativeObjective | None = None,
     optimizer: optax.GradientTransformation | None = None,
 ) -> Step:
     """The step that `config` describes, with any of its parts replaced.
@@ -53,15 +65,41 @@ def build_step(
     `train.attention=auto` the back end is the first that is eligible.
 
     Args:
-      model: builds the model from `nnx.Rngs`. It is only ever traced.
+      model: builds the model from `nnx.Rngs`. It is only ever traced, and `lora` is added.
       optimizer: an Optax transformation at the peak rate. Clipping and the schedule are added.
     """
     if config.train.steps is None or config.model.vocab_size is None:
         raise UserError("set train.steps and model.vocab_size, or take the config of an open run")
     check_layout(config, mesh)
     optimizer = optimizer or config.optimizer.build()
-    blueprint = Blueprint(model or config.model.build, optimizer, mesh)
-    loss = Loss(blueprint, objective or OBJECTIVES[config.train.objective], config.train)
+    objective = objective or _OBJECTIVES[config.train.objective](config)
+    blueprint = build_blueprint(
+        config, mesh, model, optimizer, isinstance(objective, RelativeObjective)
+    )
+    loss = Loss(blueprint, objective, config.train)
     schedule = partial(config.schedule.factor, steps=config.train.steps)
     update = Update(optimizer, config.optimizer.lr, schedule, config.optimizer.clip_norm)
     return Step(loss, update, mesh, config.run.seed)
+
+
+def build_blueprint(
+    config: Config,
+    mesh: Mesh,
+    model: MakeModel | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    keeps_reference: bool = False,
+) -> Blueprint:
+    """The model with its adapters, and which of its weights are trained."""
+
+    def adapted(rngs: nnx.Rngs) -> nnx.Module:
+        built = (model or config.model.build)(rngs)
+        return config.lora.attach(built, rngs) if config.lora else built
+
+    def freeze(paths: list[str]) -> set[str]:
+        frozen = select(config.train.freeze, paths, "train.freeze")
+        frozen |= config.lora.frozen(paths) if config.lora else set()
+        if len(frozen) == len(paths):
+            raise UserError("train.freeze leaves no weight to train; take a pattern out")
+        return frozen
+
+    return Blueprint(adapted, optimizer or optax.identity(), mesh, freeze, keeps_reference)

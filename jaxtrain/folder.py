@@ -19,7 +19,8 @@ from jaxtrain.files import explain_os_errors, user_path, write_atomically
 FORMAT = 1
 
 # These give the weights, the optimizer's state and the data's position their meaning.
-_FIXED = ("model.", "run.seed", "data.seq_len", "data.pack", "optimizer.name")
+_FIXED = ("model.", "lora.", "train.freeze", "train.objective", "optimizer.name")
+_FIXED += ("run.seed", "data.seq_len", "data.pack")
 
 
 class RunFolder:
@@ -31,6 +32,8 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
+        self.constants = self.path / "constants"
+        self.assets = self.path / "assets"
         self.profile = self.path / "profile"
 
     @contextmanager
@@ -56,13 +59,13 @@ class RunFolder:
         """
         advice = "set another run.dir, or delete the folder to start again"
         if not self.record.exists():
-            for path in (self.config, self.metrics, self.checkpoints):
+            for path in (self.config, self.metrics, self.checkpoints, self.constants, self.assets):
                 if path.exists():
                     raise UserError(
                         f"{path} exists, and no jaxtrain run wrote it; set another run.dir"
                     )
             return {}
-        record = self._read_record()
+        record = self.read_record()
         has_rows = self.metrics.exists() and self.metrics.stat().st_size > 0
         if not (has_rows or any(self.checkpoints.glob("*"))):
             return {}
@@ -94,14 +97,14 @@ class RunFolder:
             write_atomically(self.record, json.dumps(record, indent=2) + "\n")
             write_atomically(self.config, syntax.dump(tree))
 
-    def _read_record(self) -> dict[str, Any]:
+    def read_record(self) -> dict[str, Any]:
         try:
             record = json.loads(self.record.read_bytes())
             is_newer = record["format"] > FORMAT
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.record} is not a jaxtrain run's record: {error!r}") from None
         if is_newer:
-            raise UserError(f"{self.path} was written by a newer jaxtrain; upgrade to resume it")
+            raise UserError(f"{self.path} was written by a newer jaxtrain; upgrade to use it")
         return dict(record)
 
 

@@ -1,8 +1,10 @@
 """What every section of the config has in common."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+T = TypeVar("T")
 
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 Natural = Annotated[int, Field(ge=0, lt=2**31)]
@@ -11,6 +13,15 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(pattern=r"^[^\x00]+$")]
+Several = Annotated[
+    tuple[T, ...], BeforeValidator(lambda v: tuple(v) if isinstance(v, list | tuple) else (v,))
+]
+"""A list, or one value alone."""
+
+
+def derived() -> Any:
+    """The default of a key that may be left out, and that a validator then fills in."""
+    return Field(default=None)
 
 
 class Section(BaseModel):
@@ -22,6 +33,15 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_left_out(cls, tree: Any) -> Any:
+        """So that null gives a `derived` key its default too."""
+        if not isinstance(tree, dict):
+            return tree
+        unset = {key for key, field in cls.model_fields.items() if field.default is None}
+        return {key: value for key, value in tree.items() if value is not None or key not in unset}
 
     def fill(self, **defaults: Any) -> None:
         """For validators: gives keys that are None a default that follows from other keys."""

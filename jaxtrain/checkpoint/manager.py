@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
-from jaxtrain.errors import RunError, UserError
+from jaxtrain.checkpoint.reading import FORMAT, read_progress, read_tree
+from jaxtrain.errors import RunError
 from jaxtrain.section import Count, Section
-
-FORMAT = 1
 
 
 class CheckpointConfig(Section):
@@ -34,11 +33,12 @@ class Progress(NamedTuple):
 class Checkpoints:
     """A folder with one checkpoint for each saved step. All processes call every method.
 
-    A checkpoint appears by one rename, and an old one is deleted only after that.
+    A checkpoint appears by one rename, and an old one is deleted only after that. The part of the
+    state that never changes is written once, to `constants`, before the first checkpoint.
     """
 
-    def __init__(self, folder: Path, config: CheckpointConfig) -> None:
-        self._folder = folder.resolve()
+    def __init__(self, folder: Path, constants: Path, config: CheckpointConfig) -> None:
+        self._folder, self._constants = folder.resolve(), constants.resolve()
         keep = ocp.checkpoint_managers.LatestN(config.keep)
         options = ocp.CheckpointManagerOptions(
             preservation_policy=keep, cleanup_tmp_directories=True
@@ -49,19 +49,15 @@ class Checkpoints:
         """Where the newest checkpoint stands, or the start if there is none."""
         if (step := self._manager.latest_step()) is None:
             return Progress()
-        facts = self._restore(step, progress=ocp.args.JsonRestore())["progress"]
-        if facts["format"] > FORMAT:
-            raise UserError(
-                f"{self._folder / str(step)} has format {facts['format']}, and this jaxtrain "
-                f"reads up to {FORMAT}; upgrade jaxtrain"
-            )
+        facts = read_progress(self._folder / str(step))
         return Progress(*(facts[name] for name in Progress._fields))
 
-    def restore(self, step: int, shapes: Any) -> Any:
-        """The state at `step`, sharded as `shapes` is."""
-        return self._restore(step, state=ocp.args.StandardRestore(shapes))["state"]
+    def restore(self, step: int, state: Any, constants: Any) -> tuple[Any, Any]:
+        """The two trees at `step`, sharded as these shapes are."""
+        changing = read_tree(self._folder / str(step) / "state", state)
+        return changing, read_tree(self._constants, constants)
 
-    def save(self, progress: Progress, state: Any) -> None:
+    def save(self, progress: Progress, state: Any, constants: Any) -> None:
         """Returns once the state is off the devices. A failure is raised by a later call."""
         if not _is_finite(state):
             raise RunError(
@@ -73,6 +69,10 @@ class Checkpoints:
             progress=ocp.args.JsonSave({"format": FORMAT, **progress._asdict()}),
         )
         with self._explaining_saves():
+            if jax.tree.leaves(constants) and self._manager.latest_step() is None:
+                with ocp.StandardCheckpointer() as writer:
+                    writer.save(self._constants, constants, force=True)
+                    writer.wait_until_finished()
             self._manager.save(progress.step, args=items, force=True)
 
     def raise_failure(self) -> None:
@@ -87,15 +87,6 @@ class Checkpoints:
         """Waits for the save in flight."""
         with self._explaining_saves():
             self._manager.close()
-
-    def _restore(self, step: int, **items: Any) -> Any:
-        try:
-            return self._manager.restore(step, args=ocp.args.Composite(**items))
-        except Exception as error:  # Orbax and TensorStore raise many kinds.
-            raise RunError(
-                f"cannot restore {self._folder / str(step)}; if it is damaged, move it away to "
-                f"resume from the one before. The cause: {error!s:.1000}"
-            ) from error
 
     @contextmanager
     def _explaining_saves(self) -> Iterator[None]:

@@ -11,6 +11,8 @@ from jaxtrain.config.messages import explain
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import UserError, suggest
 from jaxtrain.files import explain_os_errors
+from jaxtrain.hub import Repository
+from jaxtrain.models import pretrained
 
 
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -19,14 +21,31 @@ def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
     Each override is `section.key=value`, with the value in YAML. Raises `UserError`.
     """
     path = _locate(str(name), Path())
-    tree = _read(path, ())
-    for override in overrides:
-        _apply(tree, override)
+    tree = with_overrides(_read(path, ()), overrides)
     if tree.get("run") is None:
         tree["run"] = {}
     if isinstance(tree["run"], dict):
         tree["run"].setdefault("dir", f"runs/{path.stem}")
-    return validate(tree)
+    return validate(with_pretrained(tree))
+
+
+def with_overrides(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    tree = _merge({}, tree)
+    for override in overrides:
+        _apply(tree, override)
+    return tree
+
+
+def with_pretrained(tree: dict[str, Any]) -> dict[str, Any]:
+    """Fills in what `model.pretrained` brings: the model's other keys, and its tokenizer."""
+    model, data = tree.get("model"), tree.get("data") or {}
+    if not (isinstance(model, dict) and isinstance(name := model.get("pretrained"), str) and name):
+        return tree
+    tree = tree | {"model": pretrained.complete(model)}
+    is_unset = isinstance(data, dict) and data.get("tokenizer") is None
+    if is_unset and Repository(name).find("tokenizer.json"):
+        tree["data"] = data | {"tokenizer": name}
+    return tree
 
 
 def validate(tree: dict[str, Any]) -> Config:

@@ -21,6 +21,12 @@ _EXPECTED = {
 _SYNONYMS = {
     "learning_rate": "lr",
     "max_grad_norm": "clip_norm",
+    "r": "rank",
+    "lora_alpha": "alpha",
+    "target_modules": "targets",
+    "modules_to_save": "also_train",
+    "model_name_or_path": "pretrained",
+    "sliding_window": "window",
     "gradient_accumulation_steps": "microbatches",
     "hidden_size": "dim",
     "intermediate_size": "mlp_dim",
@@ -53,12 +59,16 @@ def _explain(error: ErrorDetails) -> str:
     if kind == "value_error":
         reason = str(error["ctx"]["error"])
         return f"{key} {reason}" if len(path) > 1 else reason
+    if kind == "too_short":
+        return f"{key} must not be empty"
     expected = _EXPECTED.get(kind) or error["msg"].removeprefix("Input should be ")
     return f"{key} must be {expected}; found {'null' if found is None else repr(found):.80}"
 
 
 def _unknown_key(path: list[str], tag: str | None, variant: str | None) -> str:
     key, name = ".".join(path), path[-1]
+    if len(path) > 2:
+        return f"{key} is not a key"
     owners = [s for s in Config.model_fields if any(name in c.model_fields for c in variants(s))]
     if variant and path[0] in owners:
         return f"{key} does not apply to {path[0]}.{tag}={variant}; remove it"

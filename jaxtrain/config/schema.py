@@ -6,8 +6,11 @@ from pydantic import model_validator
 
 from jaxtrain.checkpoint.manager import CheckpointConfig
 from jaxtrain.data.config import DataConfig
+from jaxtrain.generate.config import SampleConfig
 from jaxtrain.models import ModelConfig
+from jaxtrain.models.lora import LoraConfig
 from jaxtrain.monitor.config import LogConfig, ProfileConfig
+from jaxtrain.objectives.dpo import DpoConfig
 from jaxtrain.optim import OptimizerConfig, ScheduleConfig
 from jaxtrain.parallel.mesh import MeshConfig
 from jaxtrain.section import Natural, Section, Text
@@ -33,6 +36,9 @@ class Config(Section):
     eval: EvalConfig
     checkpoint: CheckpointConfig
     log: LogConfig
+    lora: LoraConfig | None = None
+    dpo: DpoConfig | None = None
+    sample: SampleConfig | None = None
     profile: ProfileConfig | None = None
 
     @model_validator(mode="before")
@@ -53,7 +59,26 @@ class Config(Section):
             raise ValueError(
                 f"profile.start={self.profile.start} is after train.steps={self.train.steps}"
             )
+        if self.train.objective == "dpo":
+            self.fill(dpo=DpoConfig())
+        elif self.dpo:
+            raise ValueError("the dpo section needs train.objective=dpo; set that, or dpo=null")
+        self._check_length()
+        if self.model.attention_dropout and self.train.attention not in ("auto", "reference"):
+            raise ValueError(
+                f"train.attention={self.train.attention} cannot drop attention's weights; set "
+                "model.attention_dropout=0, or train.attention=auto"
+            )
         return self
+
+    def _check_length(self) -> None:
+        model, length = self.model, self.data.seq_len
+        model.fill(max_positions=length)
+        if not model.rope_at(0) and length > (model.max_positions or length):
+            raise ValueError(
+                f"data.seq_len={length} is beyond the {model.max_positions} positions that this "
+                f"{model.family} has; lower it"
+            )
 
 
 def variants(section: str) -> list[type[Section]]:

@@ -1,14 +1,19 @@
 """Grouped-query self-attention."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxtrain.layers.context import Context
+from jaxtrain.layers.dropout import dropout
 from jaxtrain.layers.linear import Linear
-from jaxtrain.layers.rope import Rotation
+from jaxtrain.layers.norm import Norm
+from jaxtrain.layers.rope import Rope
 from jaxtrain.parallel.rules import constrain, per_device, shards, spec
 from kernels_pallas.attention import Mask, attention
 
@@ -18,7 +23,14 @@ def spread_kv_heads(kv_heads: int) -> int:
     return math.lcm(kv_heads, shards("heads"))
 
 
+def binding_window(window: int | None, length: int) -> int | None:
+    """None for a window that hides nothing, which spares the kernels some work."""
+    return window if window and window < length else None
+
+
 class Attention(nnx.Module):
+    """`window` and `rope` may differ between layers, and are set once the layer is built."""
+
     def __init__(
         self,
         dim: int,
@@ -29,28 +41,61 @@ class Attention(nnx.Module):
         std: float,
         out_std: float,
         rngs: nnx.Rngs,
+        bias: bool = False,
+        out_bias: bool = False,
+        qk_norm: Callable[[int], Norm] | None = None,
+        scale: float | None = None,
+        dropout: float = 0.0,
     ) -> None:
-        self.q = Linear((dim, heads * head_dim), ("embed", "heads"), std, rngs)
-        self.k = Linear((dim, kv_heads * head_dim), ("embed", "heads"), std, rngs)
-        self.v = Linear((dim, kv_heads * head_dim), ("embed", "heads"), std, rngs)
-        self.out = Linear((heads * head_dim, dim), ("heads", "embed"), out_std, rngs)
+        self.q = Linear((dim, heads * head_dim), ("embed", "heads"), std, rngs, bias)
+        self.k = Linear((dim, kv_heads * head_dim), ("embed", "heads"), std, rngs, bias)
+        self.v = Linear((dim, kv_heads * head_dim), ("embed", "heads"), std, rngs, bias)
+        self.out = Linear((heads * head_dim, dim), ("heads", "embed"), out_std, rngs, out_bias)
+        self.q_norm = nnx.data(qk_norm and qk_norm(head_dim))
+        self.k_norm = nnx.data(qk_norm and qk_norm(head_dim))
         self.heads, self.kv_heads = heads, kv_heads
+        self.scale, self.dropout = scale or head_dim**-0.5, dropout
+        self.window: int | None = None
+        self.rope: Rope | None = nnx.static(None)
 
-    def __call__(self, x: jax.Array, rotate: Rotation, mask: Mask, backend: str) -> jax.Array:
-        """`[tokens, dim]` to the same."""
-        rows_and_length = rotate.cos.shape[:2]
+    def __call__(self, x: jax.Array, context: Context, site: jax.Array | int) -> jax.Array:
+        """`[tokens, dim]` to the same. `site` is dropout's."""
 
         def by_head(y: jax.Array, heads: int) -> jax.Array:
             if (copies := spread_kv_heads(heads) // heads) == 1:
-                return y.reshape(*rows_and_length, heads, -1)
-            whole = constrain(y, "batch", None).reshape(*rows_and_length, heads, -1)
+                return y.reshape(*context.shape, heads, -1)
+            whole = constrain(y, "batch", None).reshape(*context.shape, heads, -1)
             return constrain(jnp.repeat(whole, copies, axis=2), "batch", None, "heads", None)
 
-        q = rotate(by_head(self.q(x), self.heads))
-        k = rotate(by_head(self.k(x), self.kv_heads))
-        v = by_head(self.v(x), self.kv_heads)
-        heads = spec("batch", None, "heads", None)
-        attend = per_device(
-            partial(attention, backend=backend), (heads, heads, heads, spec("batch", None)), heads
-        )
-        return self.out(attend(q, k, v, mask).reshape(len(x), -1))
+        q = by_head(self.q(x), self.heads)
+        k, v = by_head(self.k(x), self.kv_heads), by_head(self.v(x), self.kv_heads)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if self.rope:
+            q, k = map(context.rotations[context.ropes.index(self.rope)], (q, k))
+        if context.cache:
+            k, v = context.cache.extend(k, v)
+
+        mask = replace(context.mask, window=binding_window(self.window, k.shape[1]))
+        if self.dropout and context.dropout_keys is not None:
+            drop = partial(dropout, rate=self.dropout, keys=context.dropout_keys, site=site)
+            mixed = _attend_with_dropout(q, k, v, mask, self.scale, drop)
+        else:
+            kernel = partial(attention, scale=self.scale, backend=context.attention_backend)
+            heads = spec("batch", None, "heads", None)
+            in_specs = (heads, heads, heads, spec("batch", None))
+            mixed = per_device(kernel, in_specs, heads)(q, k, v, mask)
+        return self.out(mixed.reshape(len(x), -1))
+
+
+def _attend_with_dropout(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scale: float, drop: Callable
+) -> jax.Array:
+    """No kernel drops attention's weights, so this holds them all."""
+    rows, length, heads, _ = q.shape
+    k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
+    scores = scale * jnp.einsum("bqhd,bkhd->bqhk", q, k, preferred_element_type=jnp.float32)
+    visible = mask.dense(rows, length, length)[:, :, None]
+    weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(jnp.float32).min))
+    kept = constrain(drop(weights.reshape(-1, heads, length)), "batch", "heads", None)
+    return jnp.einsum("bqhk,bkhd->bqhd", kept.reshape(weights.shape).astype(v.dtype), v)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 
 def dropout(x: jax.Array, rate: float, keys: jax.Array | None, site: jax.Array | int) -> jax.Array:
-    """Drops features of `x`, `[tokens, dim]`.
+    """Drops features of `x`, `[tokens, ...]`.
 
     `keys` holds one key for each token, or is None in evaluation. `site` tells apart the places
     in a model that share them.

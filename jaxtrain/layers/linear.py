@@ -14,14 +14,44 @@ OUTPUTS = "linear_outputs"
 """The name under which a `jax.checkpoint` policy can save every matmul's result."""
 
 
-class Linear(nnx.Module):
-    """`x @ kernel`. One of the kernel's two axes is named "embed"."""
+class LowRank(nnx.Module):
+    """LoRA's change to a kernel, `scale * a @ b` (Hu et al., 2021). It starts at 0."""
 
-    def __init__(self, shape: tuple[int, int], names: Names, std: float, rngs: nnx.Rngs) -> None:
-        self.kernel = weight(std * jax.random.normal(rngs.params(), shape), *names)
+    def __init__(self, a: jax.Array, outputs: int, names: Names, scale: float) -> None:
+        self.a = weight(a, names[0], None)
+        self.b = weight(jnp.zeros((a.shape[1], outputs)), None, names[1])
+        self.scale = scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return checkpoint_name(_matmul(x, self.kernel[...], names_of(self.kernel)), OUTPUTS)
+        return _apply(self.scale * _apply(x, self.a), self.b)
+
+
+class Linear(nnx.Module):
+    """`x @ kernel + bias`. One of the kernel's two axes is named "embed"."""
+
+    def __init__(
+        self, shape: tuple[int, int], names: Names, std: float, rngs: nnx.Rngs, bias: bool = False
+    ) -> None:
+        self.kernel = weight(std * jax.random.normal(rngs.params(), shape), *names)
+        self.bias = nnx.data(weight(jnp.zeros(shape[1]), _features(names[1])) if bias else None)
+        self.adapter: LowRank | None = nnx.data(None)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = _apply(x, self.kernel)
+        if self.adapter is not None:
+            y += self.adapter(x)
+        if self.bias is not None:
+            y = (y + self.bias[...]).astype(x.dtype)  # In float32, and so is its gradient's sum.
+        return checkpoint_name(y, OUTPUTS)
+
+
+def _apply(x: jax.Array, kernel: nnx.Param) -> jax.Array:
+    return _matmul(x, kernel[...], names_of(kernel))
+
+
+def _features(name: str | None) -> str | None:
+    """How an axis of a weight is split once FSDP has gathered it."""
+    return None if name == "embed" else name
 
 
 def _at_rest(x: jax.Array, feature: str | None) -> jax.Array:
@@ -30,12 +60,12 @@ def _at_rest(x: jax.Array, feature: str | None) -> jax.Array:
 
 
 def _gathered(x: jax.Array, feature: str | None) -> jax.Array:
-    return constrain(_at_rest(x, feature), "batch", None if feature == "embed" else feature)
+    return constrain(_at_rest(x, feature), "batch", _features(feature))
 
 
 def _gathered_kernel(kernel: jax.Array, names: Names, dtype: jnp.dtype) -> jax.Array:
     shards = constrain(kernel.astype(dtype), *names)
-    return constrain(shards, *(None if name == "embed" else name for name in names))
+    return constrain(shards, *map(_features, names))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

@@ -1,13 +1,16 @@
 """A table with one row for each token: the embedding, the output head, or both."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxtrain.layers.linear import LowRank
 from jaxtrain.layers.weights import weight
-from jaxtrain.parallel.rules import gather_weight, mesh_axes, per_device, spec
-from kernels_pallas.cross_entropy import cross_entropy
+from jaxtrain.parallel.rules import constrain, gather_weight, mesh_axes, per_device, spec
+from kernels_pallas.cross_entropy import cross_entropy, token_losses
 
 
 class Vocabulary(nnx.Module):
@@ -18,6 +21,7 @@ class Vocabulary(nnx.Module):
         values = std * jax.random.normal(rngs.params(), (padded_size, dim))
         self.table = weight(jnp.where(is_word, values, 0.0), "vocab", "embed")
         self.size = size
+        self.adapter: LowRank | None = nnx.data(None)
 
     def embed(self, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
         """`[tokens]` to `[tokens, dim]`.
@@ -43,24 +47,37 @@ class Vocabulary(nnx.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """`[tokens, dim]` to float32 `[tokens, size]`."""
-        table = self.table[: self.size].astype(hidden.dtype)
-        return jnp.einsum("td,vd->tv", hidden, table, preferred_element_type=jnp.float32)
+        table = self._adapted().astype(hidden.dtype)
+        logits = jnp.einsum("td,vd->tv", hidden, table, preferred_element_type=jnp.float32)
+        return logits[:, : self.size]
 
     def cross_entropy(self, hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
         """The weighted sum of the targets' losses. No device holds more than a chunk of logits."""
+        return self._on_shards(cross_entropy, hidden, targets, weights).sum()
+
+    def token_losses(self, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+        """Each target's loss, float32 `[tokens]`, in as little memory and one more matmul."""
+        return self._on_shards(token_losses, hidden, targets)
+
+    def _on_shards(
+        self, kernel: Callable[..., jax.Array], hidden: jax.Array, *by_token: jax.Array
+    ) -> jax.Array:
         feature_axes, vocab_axes = mesh_axes("embed"), mesh_axes("vocab")
 
-        def loss(
-            hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array
-        ) -> jax.Array:
+        def loss(hidden: jax.Array, table: jax.Array, *by_token: jax.Array) -> jax.Array:
             if vocab_axes:
                 hidden = jax.lax.all_gather(hidden, vocab_axes, tiled=True)
             if feature_axes:
                 table = gather_weight(table, feature_axes, 1, hidden.dtype)
-            return cross_entropy(
-                hidden, table, targets, weights, vocab_size=self.size, vocab_axis=vocab_axes
-            )[None]
+            result = kernel(hidden, table, *by_token, vocab_size=self.size, vocab_axis=vocab_axes)
+            return jnp.atleast_1d(result)
 
-        in_specs = (spec("tokens", None), spec("vocab", "embed"), spec("batch"), spec("batch"))
-        sums = per_device(loss, in_specs, spec("batch"))(hidden, self.table[...], targets, weights)
-        return sums.sum()
+        in_specs = (spec("tokens", None), spec("vocab", "embed"), *[spec("batch")] * len(by_token))
+        return per_device(loss, in_specs, spec("batch"))(hidden, self._adapted(), *by_token)
+
+    def _adapted(self) -> jax.Array:
+        """The loss kernels take one table, so an adapter is added to it and not to the logits."""
+        if self.adapter is None:
+            return self.table[...]
+        change = jnp.einsum("dr,rv->vd", self.adapter.a[...], self.adapter.b[...])
+        return constrain(self.table[...] + self.adapter.scale * change, "vocab", "embed")

@@ -1,13 +1,14 @@
 """What is minimised."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 
-from jaxtrain.objectives.lm import LanguageModelling
-
 Terms = dict[str, jax.Array]
-"""float32 scalars by name. "loss" is the objective itself, and any other is added to it."""
+"""float32 scalars by name. "loss" is the objective itself, and any other is added to it.
+
+A term that is only to be reported has no gradient.
+"""
 
 
 class Objective(Protocol):
@@ -23,4 +24,15 @@ class Objective(Protocol):
         """Each term's sum over part of the batch, from the model's last part and its input."""
 
 
-OBJECTIVES: dict[str, Objective] = {"lm": LanguageModelling()}
+@runtime_checkable
+class RelativeObjective(Protocol):
+    """An objective that compares the model with the one that the run started from."""
+
+    def denominators(self, batch: Any) -> Terms:
+        """As `Objective`'s."""
+
+    def score(self, head: Any, hidden: jax.Array, batch: Any) -> Any:
+        """What is needed of that reference. It runs first, forward only and with no dropout."""
+
+    def sums(self, head: Any, hidden: jax.Array, batch: Any, reference: Any) -> Terms:
+        """As `Objective`'s, given the reference's `score`."""

@@ -7,7 +7,7 @@ from jaxtrain.models.decoder import Head
 
 
 class LanguageModelling:
-    """The mean cross-entropy of the targets, in nats."""
+    """The mean cross-entropy of the targets, in nats. Under `sft`, the data weighs prompts 0."""
 
     def denominators(self, batch: TextBatch) -> dict[str, jax.Array]:
         return {"loss": batch.weights.sum()}

@@ -1,6 +1,6 @@
 """Ways to execute a model's blocks. None of them changes the result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -22,21 +22,47 @@ def run_blocks(
     def apply(block: Any, hidden: jax.Array, context: Any, layer: Any) -> jax.Array:
         return block(hidden, context, layer)
 
-    if config.remat != "none":
+    def rematerialised(prevent_cse: bool) -> Any:
+        if config.remat == "none":
+            return apply
         policy = jax.checkpoint_policies.save_only_these_names(*_SAVED[config.remat])
-        apply = jax.checkpoint(apply, policy=policy, prevent_cse=not config.scan)
+        return jax.checkpoint(apply, policy=policy, prevent_cse=prevent_cse)
 
-    if not config.scan:
-        apply = jax.jit(apply)  # Like blocks are then traced once.
-        for layer, block in enumerate(blocks):
-            hidden = apply(block, hidden, context, layer)
-        return hidden
+    # Under `jit`, like blocks are traced once. A loop by itself keeps XLA from undoing the remat.
+    alone, in_loop = (jax.jit(rematerialised(prevent_cse)) for prevent_cse in (True, False))
 
     def stack(*weights: jax.Array) -> jax.Array:
         # Matrices are cast before every use, so their stacked copy need be no wider.
         return jnp.stack([w.astype(hidden.dtype) if w.ndim > 1 else w for w in weights])
 
-    def body(hidden: jax.Array, inputs: tuple[Any, jax.Array]) -> tuple[jax.Array, None]:
-        return apply(inputs[0], hidden, context, inputs[1]), None
+    def body(hidden: jax.Array, inputs: tuple[list, jax.Array]) -> tuple[jax.Array, None]:
+        for offset, block in enumerate(inputs[0]):
+            hidden = in_loop(block, hidden, context, inputs[1] + offset)
+        return hidden, None
 
-    return jax.lax.scan(body, hidden, (jax.tree.map(stack, *blocks), jnp.arange(len(blocks))))[0]
+    for first, period, repeats in _cycles(blocks, config.scan):
+        if repeats == 1:
+            hidden = alone(blocks[first], hidden, context, first)
+        else:
+            starts = range(first, first + period * repeats, period)
+            stacked = jax.tree.map(
+                stack, *([blocks[at + i] for i in range(period)] for at in starts)
+            )
+            hidden = jax.lax.scan(body, hidden, (stacked, jnp.array(starts)))[0]
+    return hidden
+
+
+def _cycles(blocks: Sequence[nnx.Module], scan: bool) -> Iterator[tuple[int, int, int]]:
+    """Cuts the blocks into patterns that repeat, each as its first block, period and repeats."""
+    structures = [jax.tree.structure(block) for block in blocks]
+    kinds, first = [structures.index(structure) for structure in structures], 0
+    while rest := kinds[first:]:
+        period, repeats = 1, 1
+        for length in range(1, len(rest) // 2 + 1) if scan else ():
+            count = 1
+            while rest[count * length : (count + 1) * length] == rest[:length]:
+                count += 1
+            if count > 1 and count * length > period * repeats:
+                period, repeats = length, count
+        yield first, period, repeats
+        first += period * repeats

@@ -5,12 +5,12 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from jaxtrain.errors import divisors
-from jaxtrain.section import Count, Natural, Section
+from jaxtrain.section import Count, Natural, Section, Several, Text
 
 
 class TrainConfig(Section):
-    objective: Literal["lm"] = "lm"
-    """What is minimised."""
+    objective: Literal["lm", "sft", "dpo"] = "lm"
+    """The loss is on every token, on responses alone, or on preference pairs."""
     steps: Count | None = None
     """The length of the run. Set this or `epochs`."""
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
@@ -27,6 +27,8 @@ class TrainConfig(Section):
     """Whether the blocks compile as one loop, which is quicker to compile for a deep model."""
     attention: Literal["auto", "mosaic", "cudnn", "portable", "reference"] = "auto"
     """The attention kernel's back end."""
+    freeze: Several[Text] = ()
+    """Patterns for weights that are not trained, such as `[embedding, "blocks.[0-3]"]`."""
     max_skipped_steps: Natural = 10
     """The run stops after more steps than this in a row with a non-finite loss or gradient."""
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.objectives import Objective, Terms
+from jaxtrain.objectives import Objective, RelativeObjective, Terms
 from jaxtrain.parallel.rules import constrain
 from jaxtrain.train.blocks import run_blocks
 from jaxtrain.train.config import TrainConfig
-from jaxtrain.train.state import Blueprint, Params
+from jaxtrain.train.state import Blueprint, Params, TrainState
 
 
 @dataclass(frozen=True)
@@ -19,36 +19,60 @@ class Loss:
     """A model under an objective."""
 
     blueprint: Blueprint
-    objective: Objective
+    objective: Objective | RelativeObjective
     config: TrainConfig
 
-    def evaluate(self, params: Params, batch: Any) -> tuple[Terms, Terms]:
+    def evaluate(self, state: TrainState, batch: Any) -> tuple[Terms, Terms]:
         """Each term's sum and its denominator, with no dropout."""
-        sums = accumulate(lambda part: self._sums(params, part, None), batch, self.config)
-        return sums, self.objective.denominators(batch)
 
-    def gradients(self, params: Params, batch: Any, keys: jax.Array) -> tuple[Terms, Params]:
+        def microbatch(part: Any) -> Terms:
+            return self._sums(state.weights, part, None, self._reference(state, part))
+
+        return accumulate(microbatch, batch, self.config), self.objective.denominators(batch)
+
+    def gradients(self, state: TrainState, batch: Any, keys: jax.Array) -> tuple[Terms, Params]:
         """Each term, and the gradient of their total. `keys` holds a dropout key for each row."""
         # A batch with no targets has a loss of 0, and not 0 / 0.
         counts = {k: jnp.where(n == 0, 1, n) for k, n in self.objective.denominators(batch).items()}
 
-        def total(params: Params, part: Any, keys: jax.Array) -> tuple[jax.Array, Terms]:
-            terms = {k: s / counts[k] for k, s in self._sums(params, part, keys).items()}
+        def total(params: Params, *inputs: Any) -> tuple[jax.Array, Terms]:
+            terms = {
+                k: s / counts[k] for k, s in self._sums(state.frozen | params, *inputs).items()
+            }
             return jnp.asarray(sum(terms.values())), terms
 
         def microbatch(inputs: tuple[Any, jax.Array]) -> tuple[Terms, Params]:
-            grads, terms = jax.grad(total, has_aux=True)(params, *inputs)
+            reference = self._reference(state, inputs[0])
+            grads, terms = jax.grad(total, has_aux=True)(state.params, *inputs, reference)
             specs = jax.tree.map(lambda sharding: sharding.spec, self.blueprint.shardings.params)
             return terms, jax.lax.with_sharding_constraint(grads, specs)
 
         return accumulate(microbatch, (batch, keys), self.config)
 
-    def _sums(self, params: Params, batch: Any, keys: jax.Array | None) -> Terms:
-        model = self.blueprint.model(params)
-        hidden = model.first(batch, jnp.dtype(self.config.dtype))
+    def work(self, state: TrainState, batch: Any) -> Terms:
+        """The tokens in the batch, and the FLOPs of a step on them."""
+        work = self.blueprint.model(state.weights).work(batch, state.frozen)
+        forward = work["forward"] * (2 if state.reference else 1)
+        return {"tokens": work["tokens"], "flops": forward + work["backward"]}
+
+    def _sums(self, weights: Params, batch: Any, keys: jax.Array | None, reference: tuple) -> Terms:
+        return self.objective.sums(*self._forward(weights, batch, keys), batch, *reference)
+
+    def _reference(self, state: TrainState, batch: Any) -> tuple:
+        """The objective's further arguments."""
+        if not isinstance(self.objective, RelativeObjective):
+            return ()
+        head, hidden = self._forward(state.frozen | state.reference, batch, None)
+        return (self.objective.score(head, hidden, batch),)
+
+    def _forward(
+        self, weights: Params, batch: Any, keys: jax.Array | None
+    ) -> tuple[Any, jax.Array]:
+        """The model's last part, and its input."""
+        model = self.blueprint.model(weights)
         context = model.context(batch, keys, self.config.attention)
-        hidden = run_blocks(model.blocks, hidden, context, self.config)
-        return self.objective.sums(model.last(), hidden, batch)
+        hidden = model.first(batch, context, jnp.dtype(self.config.dtype))
+        return model.last(), run_blocks(model.blocks, hidden, context, self.config)
 
 
 def accumulate(function: Callable[[Any], Any], batch: Any, config: TrainConfig) -> Any:

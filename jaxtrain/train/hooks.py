@@ -15,11 +15,11 @@ from jaxtrain.errors import RunError
 from jaxtrain.monitor.config import ProfileConfig
 from jaxtrain.monitor.display import Display
 from jaxtrain.monitor.metrics import MetricsFile, Row
-from jaxtrain.objectives import Terms
 from jaxtrain.parallel.hosts import is_primary
 from jaxtrain.section import Count, Section
 from jaxtrain.train.loop import Hook
 from jaxtrain.train.state import TrainState
+from jaxtrain.train.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,20 @@ class Periodic(Hook):
         return step == self.last_step or (self.every is not None and step % self.every == 0)
 
 
+def evaluate(step: Step, state: TrainState, batches: Iterable[tuple[int, Any]]) -> Row:
+    """Each term's mean over all the batches, and how many things the loss is a mean over."""
+    totals: tuple[Any, Any] = Counter(), Counter()
+    for _, batch in batches:
+        for total, terms in zip(totals, step.evaluate(state, batch), strict=True):
+            total.update({name: float(value) for name, value in terms.items()})
+    sums, counts = totals
+    means = {name: sums[name] / counts[name] if counts[name] else math.nan for name in sums}
+    return {"loss": means["loss"], **means, step.unit: round(counts["loss"])}
+
+
 @dataclass
 class Evaluate(Periodic):
-    evaluate: Callable[[TrainState, Any], tuple[Terms, Terms]]
+    step: Step
     batches: Callable[[], Iterable[tuple[int, Any]]]
     evaluated_step: int
     """The newest on record. A run may have stopped between a checkpoint and its evaluation."""
@@ -54,13 +65,7 @@ class Evaluate(Periodic):
         return self.visit(state, progress) if is_owed else None
 
     def visit(self, state: TrainState, progress: Progress) -> Row:
-        totals: tuple[Any, Any] = Counter(), Counter()
-        for _, batch in self.batches():
-            for total, terms in zip(totals, self.evaluate(state, batch), strict=True):
-                total.update({name: float(value) for name, value in terms.items()})
-        sums, counts = totals
-        row = {f"eval_{k}": sums[k] / counts[k] if counts[k] else math.nan for k in sums}
-        return row | {"eval_tokens": round(counts["loss"])}
+        return {f"eval_{k}": v for k, v in evaluate(self.step, state, self.batches()).items()}
 
 
 @dataclass
@@ -84,7 +89,7 @@ class Save(Periodic):
         self._is_owed = self._is_skipping and progress.step != self.last_step
         if not self._is_owed:
             self.before()
-            self.checkpoints.save(progress, state)
+            self.checkpoints.save(progress, *state.parts())
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """A run's state: one tree with no layout in it, and where its leaves go on a mesh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from jaxtrain.layers.weights import names_of
+from jaxtrain.layers.weights import dotted, named_weights, names_of
 from jaxtrain.parallel.rules import spec
 
 Params = dict[str, jax.Array]
@@ -24,62 +24,99 @@ class TrainState(NamedTuple):
     step: jax.Array
     """Steps taken, skipped ones included."""
     params: Params
+    """The weights that are trained."""
     optimizer: optax.OptState
+    frozen: Params
+    """The other weights."""
+    reference: Params
+    """`params` as they began, if the objective compares with them."""
+
+    @property
+    def weights(self) -> Params:
+        return self.frozen | self.params
+
+    def parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The fields that change from step to step, and those that never do."""
+        changing = self._asdict()
+        return changing, {name: changing.pop(name) for name in ("frozen", "reference")}
 
 
 class Blueprint:
-    """A model's structure and its state's shapes and shardings, with no memory behind them."""
+    """A model's structure and its state's shapes and shardings, with no memory behind them.
+
+    Args:
+      freeze: from the paths of all weights to those that are not trained.
+    """
 
     def __init__(
-        self, make_model: MakeModel, optimizer: optax.GradientTransformation, mesh: Mesh
+        self,
+        make_model: MakeModel,
+        optimizer: optax.GradientTransformation,
+        mesh: Mesh,
+        freeze: Callable[[list[str]], Collection[str]],
+        keeps_reference: bool,
     ) -> None:
         self._make_model, self._optimizer = make_model, optimizer
-        variables: dict[str, Any] = {}
+        self._freeze, self._keeps_reference = freeze, keeps_reference
+        names: dict[str, Any] = {}
 
         def trace() -> TrainState:
             model = make_model(nnx.Rngs(0))
             self._graph, state = nnx.split(model)
-            self._paths = {_name(path): path for path, _ in nnx.to_flat_state(state)}
-            variables.update({_name(path): names_of(v) for path, v in nnx.to_flat_state(state)})
-            return self._new_state(model)
+            self._paths = {dotted(path): path for path, _ in nnx.to_flat_state(state)}
+            names.update({path: names_of(v) for path, v in named_weights(model).items()})
+            return self._new_state(model, {})
 
         shapes = jax.eval_shape(trace)
+        weights = shapes.weights
 
         def place(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             # A leaf of the optimizer's state lies where the parameter that it mirrors does.
-            owner = next((k.key for k in path if getattr(k, "key", None) in variables), None)
-            mirrors = owner is not None and leaf.shape == shapes.params[owner].shape
-            sharding = NamedSharding(mesh, spec(*variables[owner]) if owner and mirrors else spec())
+            owner = next((k.key for k in path if getattr(k, "key", None) in names), None)
+            mirrors = owner is not None and leaf.shape == weights[owner].shape
+            sharding = NamedSharding(mesh, spec(*names[owner]) if owner and mirrors else spec())
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             self.shapes: TrainState = jax.tree.map_with_path(place, shapes)
         self.shardings: TrainState = jax.tree.map(lambda leaf: leaf.sharding, self.shapes)
 
-    def model(self, params: Params) -> Any:
+    def model(self, weights: Params) -> Any:
         """The module that has these weights."""
-        by_path = {self._paths[name]: value for name, value in params.items()}
+        by_path = {self._paths[name]: value for name, value in weights.items()}
         return nnx.merge(self._graph, nnx.traversals.unflatten_mapping(by_path))
 
-    def initializer(self) -> Any:
-        """A jitted function from a seed to the first state. Each device draws only its shards."""
+    def initialize(self, seed: int, given: Params) -> TrainState:
+        """The first state. Each device draws its own shards of the weights that are not `given`."""
 
-        def init(seed: jax.Array) -> TrainState:
+        def without_given(state: TrainState) -> TrainState:
+            """Or they would be copied."""
+            params, frozen = (
+                {name: value for name, value in weights.items() if name not in given}
+                for weights in (state.params, state.frozen)
+            )
+            return state._replace(params=params, frozen=frozen)
+
+        def init(seed: jax.Array, given: Params) -> TrainState:
             key = jax.random.fold_in(jax.random.key(seed), _WEIGHTS)
-            return self._new_state(self._make_model(nnx.Rngs(key)))
+            return without_given(self._new_state(self._make_model(nnx.Rngs(key)), given))
 
-        return jax.jit(init, out_shardings=self.shardings)
+        state = jax.jit(init, out_shardings=without_given(self.shardings))(seed, given)
+        weights = state.weights | given
+        return state._replace(
+            params={name: weights[name] for name in self.shapes.params},
+            frozen={name: weights[name] for name in self.shapes.frozen},
+        )
 
-    def _new_state(self, model: nnx.Module) -> TrainState:
-        params = {_name(path): v[...] for path, v in nnx.to_flat_state(nnx.state(model))}
-        return TrainState(jnp.zeros((), jnp.int32), params, self._optimizer.init(params))
+    def _new_state(self, model: nnx.Module, given: Params) -> TrainState:
+        params = {path: variable[...] for path, variable in named_weights(model).items()} | given
+        frozen = {path: params.pop(path) for path in sorted(self._freeze(list(params)))}
+        reference = jax.tree.map(jnp.copy, params) if self._keeps_reference else {}
+        step = jnp.zeros((), jnp.int32)
+        return TrainState(step, params, self._optimizer.init(params), frozen, reference)
 
 
 def dropout_keys(seed: int, step: jax.Array, rows: int) -> jax.Array:
     """One key for each row of the global batch at `step`."""
     stream = jax.random.fold_in(jax.random.key(seed), _DROPOUT)
     return jax.random.split(jax.random.fold_in(stream, step), rows)
-
-
-def _name(path: tuple) -> str:
-    return ".".join(map(str, path))

@@ -25,6 +25,8 @@ class Step:
         self._loss, self._update, self._mesh, self._seed = loss, update, mesh, seed
         self.shapes = loss.blueprint.shapes
         """The state's shapes, dtypes and shardings."""
+        self.unit: str = getattr(loss.objective, "unit", "tokens")
+        """What the loss is a mean over."""
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             self.batch_sharding = NamedSharding(mesh, spec("batch"))
             everywhere = NamedSharding(mesh, spec())
@@ -33,15 +35,16 @@ class Step:
         self._evaluate = self._jit(loss.evaluate, everywhere)
         self._gradients = self._jit(self._raw_gradients, (everywhere, state.params))
 
-    def init(self) -> TrainState:
-        return self._loss.blueprint.initializer()(self._seed)
+    def init(self, weights: Params | None = None) -> TrainState:
+        """The first state, with these weights, placed as `shapes` says, and the others drawn."""
+        return self._loss.blueprint.initialize(self._seed, weights or {})
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, Terms]:
         return self._train(state, batch)
 
     def evaluate(self, state: TrainState, batch: Any) -> tuple[Terms, Terms]:
         """Each term's sum over the batch, and its denominator."""
-        return self._evaluate(state.params, batch)
+        return self._evaluate(state, batch)
 
     def gradients(self, state: TrainState, batch: Any) -> tuple[Terms, Params]:
         """The terms and the gradients that the next step would have, before clipping."""
@@ -49,7 +52,7 @@ class Step:
 
     def model(self, state: TrainState) -> Any:
         """The NNX module with the state's weights."""
-        return self._loss.blueprint.model(state.params)
+        return self._loss.blueprint.model(state.weights)
 
     def lower(self, batch: Any) -> jax.stages.Lowered:
         """The step for a batch of these shapes, ready to compile. It needs no real device."""
@@ -57,10 +60,10 @@ class Step:
 
     def _raw_gradients(self, state: TrainState, batch: Any) -> tuple[Terms, Params]:
         keys = dropout_keys(self._seed, state.step + 1, self._loss.config.batch_size)
-        return self._loss.gradients(state.params, batch, keys)
+        return self._loss.gradients(state, batch, keys)
 
     def _step(self, state: TrainState, batch: Any) -> tuple[TrainState, Terms]:
-        work = self.model(state).work(batch)
+        work = self._loss.work(state, batch)
         terms, grads = self._raw_gradients(state, batch)
         state, metrics = self._update(state, terms, grads)
         return state, terms | metrics | work

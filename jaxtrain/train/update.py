@@ -31,4 +31,4 @@ class Update:
         params = optax.apply_updates(state.params, optax.tree.scale(factor, updates))
         kept = optax.tree.where(is_finite, (params, optimizer), (state.params, state.optimizer))
         metrics = {"grad_norm": norm, "lr": self.peak_lr * factor, "skipped": ~is_finite}
-        return TrainState(step, *kept), metrics
+        return state._replace(step=step, params=kept[0], optimizer=kept[1]), metrics

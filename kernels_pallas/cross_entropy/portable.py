@@ -2,7 +2,8 @@
 
 The result is one sum, so its gradients are known up to a factor while a chunk's logits are
 still at hand. They are computed then, and the backward pass only scales them: three matmuls in
-all, as with whole logits, where recomputing the logits would take four.
+all, as with whole logits, where recomputing the logits would take four. Each token's own loss
+does take four, since its weight is not known until the backward pass.
 """
 
 from functools import partial
@@ -32,13 +33,28 @@ def loss_share(
     axes: tuple[str, ...],
 ) -> jax.Array:
     """As `reference.loss_share`."""
-    chunks = -(-len(hidden) // chunk_tokens(len(table)))
+    hidden, targets, weights = (_split(x, len(table)) for x in (hidden, targets, weights))
+    return _chunked(hidden, table, targets, weights, is_word, axes)
 
-    def split(x: jax.Array) -> jax.Array:
-        padding = [(0, -len(x) % chunks)] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding).reshape(chunks, -1, *x.shape[1:])
 
-    return _chunked(split(hidden), table, split(targets), split(weights), is_word, axes)
+def losses_share(
+    hidden: jax.Array,
+    table: jax.Array,
+    targets: jax.Array,
+    is_word: jax.Array | None,
+    axes: tuple[str, ...],
+) -> jax.Array:
+    """As `reference.losses_share`."""
+    losses = _by_token(
+        _split(hidden, len(table)), table, _split(targets, len(table)), is_word, axes
+    )
+    return losses.ravel()[: len(hidden)]
+
+
+def _split(x: jax.Array, rows: int) -> jax.Array:
+    chunks = -(-len(x) // chunk_tokens(rows))
+    padding = [(0, -len(x) % chunks)] + [(0, 0)] * (x.ndim - 1)
+    return jnp.pad(x, padding).reshape(chunks, -1, *x.shape[1:])
 
 
 def _softmax(
@@ -69,9 +85,19 @@ def _chunked(
     is_word: jax.Array | None,
     axes: tuple[str, ...],
 ) -> jax.Array:
+    return jnp.sum(weights * _by_token(hidden, table, targets, is_word, axes))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _by_token(
+    hidden: jax.Array,
+    table: jax.Array,
+    targets: jax.Array,
+    is_word: jax.Array | None,
+    axes: tuple[str, ...],
+) -> jax.Array:
     table = table.astype(hidden.dtype)
-    losses = jax.lax.map(lambda x: _softmax(x[0], table, x[1], is_word, axes)[0], (hidden, targets))
-    return jnp.sum(weights * losses)
+    return jax.lax.map(lambda x: _softmax(x[0], table, x[1], is_word, axes)[0], (hidden, targets))
 
 
 def _forward(
@@ -103,4 +129,11 @@ def _backward(axes: tuple[str, ...], gradients: tuple[jax.Array, ...], factor: j
     return dhidden, dtable, None, dweights, None
 
 
+def _by_token_backward(axes: tuple[str, ...], operands: tuple, weights: jax.Array) -> tuple:
+    hidden, table, targets, is_word = operands
+    _, (dhidden, dtable, _) = _forward(hidden, table, targets, weights, is_word, axes)
+    return dhidden, dtable, None, None
+
+
 _chunked.defvjp(_forward, _backward)
+_by_token.defvjp(lambda *inputs: (_by_token(*inputs), inputs[:-1]), _by_token_backward)

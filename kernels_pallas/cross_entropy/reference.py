@@ -12,7 +12,18 @@ def loss_share(
     is_word: jax.Array | None,
     axes: tuple[str, ...],
 ) -> jax.Array:
-    """The weighted loss of the tokens whose target is among this device's rows of the table.
+    """The weighted sum of `losses_share`."""
+    return jnp.sum(weights * losses_share(hidden, table, targets, is_word, axes))
+
+
+def losses_share(
+    hidden: jax.Array,
+    table: jax.Array,
+    targets: jax.Array,
+    is_word: jax.Array | None,
+    axes: tuple[str, ...],
+) -> jax.Array:
+    """The loss of each token whose target is among this device's rows of the table, or else 0.
 
     `targets` count from this device's first row. `is_word`, bool `[rows]`, is false for padding.
     """
@@ -22,4 +33,4 @@ def loss_share(
     every_logit = jax.lax.all_gather(logits, axes, axis=1, tiled=True) if axes else logits
     losses = jax.nn.logsumexp(every_logit, axis=1, keepdims=True) - logits
     is_target = targets[:, None] == jnp.arange(len(table))
-    return jnp.sum(weights[:, None] * jnp.where(is_target, losses, 0.0))
+    return jnp.where(is_target, losses, 0.0).sum(axis=1)

@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxtrain
 from jaxtrain.batch import PADDING, TextBatch
+from jaxtrain.models.hf.weights import PretrainedWeights
 from jaxtrain.monitor.metrics import read_rows
 
 ROOT = Path(__file__).parents[2]
@@ -25,6 +26,23 @@ def config(*overrides):
 def step(*overrides, devices=1, **parts):
     loaded = config(*overrides)
     return jaxtrain.build_step(loaded, loaded.mesh.build(jax.devices()[:devices]), **parts)
+
+
+def pretrained(folder, *overrides, devices=1):
+    """A step for a published model, and its first state."""
+    settings = ("model=null", f"model.pretrained={folder}", *overrides)
+    built = step(*settings, devices=devices)
+    return built, built.init(
+        PretrainedWeights(config(*settings).model, built.shapes.weights).load()
+    )
+
+
+def whole_rows(rows=2, seq_len=16, vocab_size=256):
+    """One document in each row."""
+    ids = np.random.default_rng(1).integers(vocab_size, size=(rows, seq_len + 1), dtype=np.int32)
+    positions = np.tile(np.arange(seq_len, dtype=np.int32), (rows, 1))
+    ones = np.ones(positions.shape, np.float32)
+    return TextBatch(ids[:, :-1], ids[:, 1:], positions, 0 * positions, ones)
 
 
 def batch(seed=0, rows=8, seq_len=16, vocab_size=37):

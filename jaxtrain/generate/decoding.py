@@ -1,0 +1,141 @@
+"""Continues rows of tokens, one token at a time, from a cache of keys and values."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+
+from jaxtrain.batch import PADDING, TextBatch
+from jaxtrain.errors import RunError, UserError
+from jaxtrain.generate.config import Sampling
+from jaxtrain.generate.sampling import draw
+from jaxtrain.layers.attention import spread_kv_heads
+from jaxtrain.layers.context import KVCache
+from jaxtrain.models.decoder import Decoder
+from jaxtrain.parallel.rules import constrain, shards, spec
+from kernels_pallas.attention import Mask
+
+Cache = list[tuple[jax.Array, jax.Array]]
+
+# Lengths are rounded up to these, so that few shapes are compiled.
+_PROMPT_STEP, _CACHE_STEP = 32, 128
+_NOT_FINITE = -1
+
+
+class Generator:
+    """Prompts are padded on the left, so that all rows fill the same slot of the cache."""
+
+    def __init__(self, model: Decoder, mesh: Mesh, dtype: str) -> None:
+        self._config, self._mesh, self._dtype = model.config, mesh, jnp.dtype(dtype)
+        self._graph, weights = nnx.split(model)
+        # Cast once, and not for every token.
+        self._weights = jax.tree.map(lambda w: w.astype(dtype) if w.ndim > 1 else w, weights)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            self._row_step = shards("tokens")
+            self._kv_heads = spread_kv_heads(self._config.kv_heads)
+            cache = NamedSharding(mesh, spec("batch", None, "heads", None))
+            everywhere = NamedSharding(mesh, spec())
+        self._empty_cache = jax.jit(self._zeros, static_argnums=(0, 1), out_shardings=cache)
+        self._advance = jax.jit(
+            self._next_tokens,
+            static_argnames="sampling",
+            donate_argnames="cache",
+            out_shardings=(everywhere, cache),
+        )
+
+    def __call__(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        stop_ids: Collection[int] = (),
+        first_stream: int = 0,
+    ) -> Iterator[dict[int, int]]:
+        """Yields the next token of each prompt that has not ended, by the prompt's index.
+
+        A stop token ends its row, and is not yielded. Prompt `i` draws from the seed's stream
+        `first_stream + i`, whatever the batch and the mesh.
+        """
+        budgets = {row: self._budget(prompt, sampling) for row, prompt in enumerate(prompts)}
+        rows = _round_up(len(prompts), self._row_step)
+        width = _round_up(max(map(len, prompts)), _PROMPT_STEP)
+        tokens, starts = np.zeros((rows, width), np.int32), np.full(rows, width - 1, np.int32)
+        for row, prompt in enumerate(prompts):
+            starts[row] = width - len(prompt)
+            tokens[row, starts[row] :] = prompt
+        cache = self._empty_cache(rows, _round_up(width + max(budgets.values()), _CACHE_STEP))
+        streams, slot = first_stream + np.arange(rows, dtype=np.int32), 0
+        while budgets:
+            inputs = (self._weights, cache, tokens, np.int32(slot), starts, streams)
+            drawn, cache = self._advance(*inputs, sampling=sampling)
+            slot, tokens = slot + tokens.shape[1], np.asarray(drawn)[:, None]
+            new = {row: int(tokens[row, 0]) for row in budgets if tokens[row, 0] not in stop_ids}
+            if _NOT_FINITE in new.values():
+                raise RunError("the model's logits are not finite; its weights may have diverged")
+            budgets = {row: budgets[row] - 1 for row in new if budgets[row] > 1}
+            yield new
+
+    def _budget(self, prompt: Sequence[int], sampling: Sampling) -> int:
+        """The most tokens that may follow. Learned positions run out, and rotary ones do not."""
+        config = self._config
+        if not len(prompt):
+            raise UserError("a prompt has no tokens; give it some text")
+        if max(prompt) >= (config.vocab_size or 0):
+            raise UserError(f"a prompt has token {max(prompt)}, which the model does not know")
+        if config.rope_at(0) or config.max_positions is None:
+            return sampling.max_tokens
+        if len(prompt) > config.max_positions:
+            raise UserError(
+                f"a prompt has {len(prompt)} tokens, and the model {config.max_positions} "
+                "positions; shorten it"
+            )
+        return min(sampling.max_tokens, config.max_positions + 1 - len(prompt))
+
+    def _zeros(self, rows: int, slots: int) -> Cache:
+        zeros = partial(
+            jnp.zeros, (rows, slots, self._kv_heads, self._config.head_dim), self._dtype
+        )
+        return [(zeros(), zeros()) for _ in range(self._config.layers)]
+
+    def _next_tokens(
+        self,
+        weights: nnx.State,
+        cache: Cache,
+        tokens: jax.Array,
+        slot: jax.Array,
+        starts: jax.Array,
+        streams: jax.Array,
+        sampling: Sampling,
+    ) -> tuple[jax.Array, Cache]:
+        """Puts `tokens` in the cache from `slot` on. Each row's text begins at its `starts`."""
+        with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
+            model = nnx.merge(self._graph, weights)
+            (rows, width), slots = tokens.shape, cache[0][0].shape[1]
+            new = constrain(slot + jnp.arange(width) - starts[:, None], "batch", None)
+            every = constrain(jnp.arange(slots) - starts[:, None], "batch", None)
+            segments = [jnp.where(at < 0, PADDING, 0).astype(jnp.int32) for at in (new, every)]
+            batch = TextBatch(tokens, None, jnp.maximum(new, 0), segments[0], None)
+            mask = Mask(True, None, *segments, q_positions=new, kv_positions=every)
+            context = replace(model.context(batch, None, "portable"), mask=mask)
+
+            layers = [KVCache(keys, values, slot) for keys, values in cache]
+            hidden = model.first(batch, context, self._dtype)
+            for index, (block, layer) in enumerate(zip(model.blocks, layers, strict=True)):
+                hidden = block(hidden, replace(context, cache=layer), index)
+            logits = model.last().logits(hidden.reshape(rows, width, -1)[:, -1])
+
+            def key(stream: jax.Array, position: jax.Array) -> jax.Array:
+                seed = jax.random.key(sampling.seed)
+                return jax.random.fold_in(jax.random.fold_in(seed, stream), position)
+
+            drawn = draw(logits, jax.vmap(key)(streams, new[:, -1]), sampling).astype(jnp.int32)
+            drawn = jnp.where(jnp.isfinite(logits).all(axis=-1), drawn, _NOT_FINITE)
+            return drawn, [(layer.keys, layer.values) for layer in layers]
+
+
+def _round_up(number: int, step: int) -> int:
+    return number + -number % step

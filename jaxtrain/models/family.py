@@ -1,0 +1,59 @@
+"""What a family of models defines, and the parts that it starts from."""
+
+from typing import Any, ClassVar
+
+from flax import nnx
+
+from jaxtrain.layers.attention import Attention
+from jaxtrain.layers.mlp import MLP, Activation
+from jaxtrain.layers.norm import Norm, RMSNorm
+from jaxtrain.layers.rope import Rope, RopeScaling
+from jaxtrain.models.block import Block
+from jaxtrain.models.decoder import Decoder
+from jaxtrain.models.hf.mapping import Mapping
+from jaxtrain.models.shape import DecoderConfig, Theta
+
+
+class Family(DecoderConfig):
+    """A family overrides the methods in which it differs, and passes options up to them."""
+
+    hf: ClassVar[Mapping]
+    """To and from its files in the Hugging Face format."""
+
+    activation: Activation = "silu"
+    """The MLP's nonlinearity."""
+
+    def build(self, rngs: nnx.Rngs, **options: Any) -> Decoder:
+        return Decoder(self, self.block, self.norm(self.dim), rngs, **options)
+
+    def block(self, rngs: nnx.Rngs, **options: Any) -> Block:
+        attention, mlp = self.attention(rngs), self.mlp(rngs)
+        return Block(
+            self.norm(self.dim), attention, self.norm(self.dim), mlp, self.dropout, **options
+        )
+
+    def norm(self, dim: int) -> Norm:
+        return RMSNorm(dim, self.norm_eps)
+
+    def attention(self, rngs: nnx.Rngs, **options: Any) -> Attention:
+        sizes = (self.dim, self.heads, self.kv_heads, self.head_dim)
+        return Attention(*sizes, dropout=self.attention_dropout, **self._init(rngs), **options)
+
+    def mlp(self, rngs: nnx.Rngs, bias: bool = False) -> MLP:
+        shape = (self.dim, self.mlp_dim, self.activation)
+        return MLP(*shape, is_gated=self.is_gated, bias=bias, **self._init(rngs))
+
+    def _init(self, rngs: nnx.Rngs) -> dict[str, Any]:
+        # Each block adds twice to the residual stream; this keeps its variance free of the depth.
+        out_std = self.init_std / (2 * self.layers) ** 0.5
+        return {"std": self.init_std, "out_std": out_std, "rngs": rngs}
+
+
+class Rotary(Family):
+    rope_theta: Theta = 10000.0
+    """Base of RoPE's wavelengths."""
+    rope_scaling: RopeScaling | None = None
+    """`rope_type` (`linear`, `llama3` or `yarn`), `factor` and the rest, as in transformers."""
+
+    def rope_at(self, layer: int) -> Rope:
+        return Rope(self.head_dim, self.rope_theta, self.rope_scaling)

@@ -1,0 +1,120 @@
+"""One family's mapping, which serves import and export alike."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxtrain.models.hf.settings import Setting, Tree, Unsupported
+
+CARRIED = ("bos_token_id", "eos_token_id", "pad_token_id", "sep_token_id", "unk_token_id")
+"""Settings that mean nothing to training, and that an export passes on."""
+
+# These record where a file came from, or steer inference, or heads other than the language model's.
+_INERT = re.compile(
+    r"_.*|.*_version|(torch_)?dtype|use_cache|cache_implementation|pretraining_tp|is_llama_config"
+    r"|transformers\.js_config|unsloth_.*|gradient_checkpointing|task_specific_params|is_decoder"
+    r"|id2label|label2id|problem_type|summary_.*|classifier_dropout|return_dict|tokenizer_class"
+    r"|output_(attentions|hidden_states|past)|name_or_path|" + "|".join(CARRIED)
+)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One tensor of theirs, and the weights of ours that it holds: one, or several fused."""
+
+    name: str
+    shape: tuple[int, ...]
+    parts: tuple[str, ...]
+    is_transposed: bool
+    groups: int
+    """Fused parts take turns along the outputs this many times."""
+
+    def split(self, tensor: np.ndarray) -> dict[str, np.ndarray]:
+        """A table comes without its padding."""
+        tensor = tensor.T if self.is_transposed else tensor
+        if len(self.parts) == 1:
+            return {self.parts[0]: tensor}
+        inputs = tensor.shape[:-1]
+        turns = tensor.reshape(*inputs, self.groups, len(self.parts), -1)
+        return {part: turns[..., i, :].reshape(*inputs, -1) for i, part in enumerate(self.parts)}
+
+    def join(self, weights: dict[str, np.ndarray]) -> np.ndarray:
+        """The inverse of `split`."""
+        tensor = self.fuse([weights[part] for part in self.parts])
+        return (tensor.T if self.is_transposed else tensor)[: self.shape[0]]
+
+    def fuse(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        if len(parts) == 1:
+            return parts[0]
+        inputs = parts[0].shape[:-1]
+        turns = [part.reshape(*inputs, self.groups, -1) for part in parts]
+        return np.stack(turns, axis=-2).reshape(*inputs, -1)
+
+
+@dataclass(frozen=True)
+class Mapping:
+    model_type: str
+    architecture: str
+    settings: tuple[Setting, ...]
+    """In the order in which they are read."""
+    modules: dict[str, str]
+    """Ours to theirs, with `*` for a layer's number. Those with one name of theirs are fused."""
+    inert: tuple[str, ...] = ()
+    """Further settings that change nothing which is computed."""
+    is_transposed: bool = True
+    """Whether their kernels are `[outputs, inputs]`."""
+    is_fused_by_head: bool = False
+    multimodal_type: str | None = None
+    """The `model_type` of a model whose `text_config` is one of these."""
+
+    def read(self, theirs: Tree, ignored: Sequence[str]) -> Tree:
+        """Our `model` section. Raises `Unsupported` for any setting that would have no effect."""
+        theirs = {key: value for key, value in theirs.items() if key not in ignored}
+        for name in theirs.pop("architectures", None) or ():
+            # A model saved without its head has the same tensors, if that head is tied.
+            if name != self.architecture and not name.endswith("Model"):
+                raise Unsupported(f"architectures has {name!s:.80}, and not {self.architecture}")
+        ours: Tree = {}
+        for setting in self.settings:
+            setting.read(theirs, ours)
+        for key, value in theirs.items():
+            if value and key not in ("model_type", *self.inert) and not _INERT.fullmatch(key):
+                raise Unsupported(
+                    f"{key}={value!r:.80} is not supported; if it has no bearing on the model, "
+                    f"pass over it with model.ignore={key}"
+                )
+        return ours
+
+    def write(self, config: Any) -> Tree:
+        tree: Tree = {"architectures": [self.architecture], "model_type": self.model_type}
+        for setting in self.settings:
+            tree |= setting.write(config)
+        return tree
+
+    def tensors(self, config: Any, shapes: dict[str, Any]) -> list[Tensor]:
+        """The tensors that hold the weights which have these shapes. Adapters are left out."""
+        rows = {"positions.table": config.max_positions}
+        order = list(self.modules)
+        found: dict[tuple[int, str], list[tuple[int, str]]] = {}
+        for name in shapes:
+            module, _, leaf = name.rpartition(".")
+            if not module.endswith(".adapter"):
+                layer = "".join(re.findall(r"\d+", module))
+                pattern = re.sub(r"\d+", "*", module)
+                theirs = self.modules[pattern].replace("*", layer)
+                key = (int(layer or -1), f"{theirs}.{'bias' if leaf == 'bias' else 'weight'}")
+                found.setdefault(key, []).append((order.index(pattern), name))
+        tensors = []
+        for (_, theirs), named in sorted(found.items()):
+            parts = tuple(name for _, name in sorted(named))
+            *inputs, outputs = shapes[parts[0]].shape
+            if parts[0].endswith(".table"):
+                inputs = [rows.get(parts[0], config.vocab_size)]
+            shape = (*inputs, outputs * len(parts))
+            flip = self.is_transposed and parts[0].endswith(".kernel")
+            groups = config.heads if self.is_fused_by_head else 1
+            tensors.append(Tensor(theirs, shape[::-1] if flip else shape, parts, flip, groups))
+        return tensors

@@ -1,0 +1,166 @@
+"""Reads a published model's safetensors into sharded weights, one tensor at a time."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxtrain.errors import UserError
+from jaxtrain.hub import Repository
+from jaxtrain.models.family import Family
+from jaxtrain.models.hf.mapping import Tensor
+from jaxtrain.models.pretrained import read_config
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_BUFFER = re.compile(r".*\.(inv_freq|(attn|attention)\.(masked_)?bias)")
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
+_TEXT_PART = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
+
+
+class _Stored(NamedTuple):
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class PretrainedWeights:
+    """Opening them downloads the files if need be, and checks that they fit the model exactly."""
+
+    def __init__(self, config: Family, shapes: dict[str, Any]) -> None:
+        assert config.pretrained is not None
+        self._name, self._shapes = config.pretrained, shapes
+        self._files = _files(Repository(self._name))
+        stored = self._list(is_text_part="vision_config" in config.ignore)
+        self._sources = self._match(config, stored)
+        dtypes = {_DTYPES[source.dtype] for source in self._sources.values()}
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+        """The narrowest that holds them all."""
+
+    def load(self) -> dict[str, jax.Array]:
+        """float32 weights, placed as the shapes say. The host holds one tensor at a time."""
+        weights = {}
+        for tensor, source in self._sources.items():
+            for name, values in tensor.split(_read(source)).items():
+                weights[name] = _place(values, self._shapes[name])
+        return weights
+
+    def fingerprint(self) -> str:
+        """Of samples from all over the files: enough to tell two trainings of a model apart."""
+        digest = hashlib.sha256()
+        for path in self._files:
+            with path.open("rb") as file:
+                for offset in np.linspace(0, path.stat().st_size, 64, endpoint=False):
+                    file.seek(int(offset))
+                    digest.update(file.read(4096))
+        return digest.hexdigest()
+
+    def _list(self, is_text_part: bool) -> dict[str, _Stored]:
+        stored = {}
+        for path in self._files:
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    key, header = name, file.get_slice(name)
+                    if _BUFFER.fullmatch(name) or (is_text_part and _VISION.fullmatch(name)):
+                        continue
+                    for prefix, replacement in _TEXT_PART.items() if is_text_part else ():
+                        key = re.sub(prefix, replacement, key)
+                    if key in stored:
+                        raise UserError(f"{self._name} has the tensor {name} twice")
+                    stored[key] = _Stored(path, name, tuple(header.get_shape()), header.get_dtype())
+        return stored
+
+    def _match(self, config: Family, stored: dict[str, _Stored]) -> dict[Tensor, _Stored]:
+        def take(name: str) -> _Stored | None:
+            # A model that was saved without its head has no prefix on its names.
+            return stored.pop(name, None) or stored.pop(name.partition(".")[2], None)
+
+        names = [f"{config.hf.modules[part]}.weight" for part in ("embedding", "output")]
+        embedding, head = map(take, names)
+        if config.tie_embeddings or read_config(self._name, config.ignore).tie_embeddings:
+            embedding, head = embedding or head, head or embedding
+        tables, sources = dict(zip(names, (embedding, head), strict=True)), {}
+        for tensor in config.hf.tensors(config, self._shapes):
+            if (source := tables.get(tensor.name) or take(tensor.name)) is None:
+                raise UserError(f"{self._name} has no tensor {tensor.name}, which its config needs")
+            if source.dtype not in _DTYPES:
+                raise UserError(
+                    f"{source.file}: {source.name} is {source.dtype}; use a model in float32, "
+                    "bfloat16 or float16"
+                )
+            if source.shape != tensor.shape:
+                raise UserError(
+                    f"{source.file}: {source.name} has the shape {source.shape}, and the model's "
+                    f"config needs {tensor.shape}"
+                )
+            sources[tensor] = source
+        if stored:
+            raise UserError(
+                f"{self._name} has {len(stored)} tensor(s) for which its config has no place, "
+                f"such as {min(stored)}"
+            )
+        is_doubled = config.tie_embeddings and embedding and head and embedding != head
+        if is_doubled and not np.array_equal(_read(embedding), _read(head)):  # type: ignore[arg-type]
+            raise UserError(
+                f"{self._name} has a {names[1]} that differs from its embedding; set "
+                "model.tie_embeddings=false"
+            )
+        return sources
+
+
+def _files(repository: Repository) -> list[Path]:
+    """As in transformers, a single file comes before an index."""
+    if single := repository.find(SINGLE):
+        return [single]
+    if (index := repository.read_json(INDEX)) is None:
+        raise UserError(
+            f"{repository.name} has neither {SINGLE} nor {INDEX}; weights in a pickle, such as "
+            "pytorch_model.bin, are never read, so save them as safetensors"
+        )
+    places = index.get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(n, str) for n in places.values()):
+        raise UserError(f"{INDEX} of {repository.name} has no weight_map from tensors to files")
+    files = []
+    for name in sorted({*places.values()}):
+        if Path(name).name != name or (path := repository.find(name)) is None:
+            raise UserError(f"{INDEX} of {repository.name} names {name}, which is not beside it")
+        files.append(path)
+    return files
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"{path} is not a whole safetensors file ({error}); download it again, with Git LFS "
+            "if it came from a clone"
+        ) from None
+
+
+def _read(source: _Stored) -> np.ndarray:
+    # Opened anew each time, or the pages that were mapped would stay in this process's memory.
+    with _opened(source.file) as file:
+        return file.get_tensor(source.name)
+
+
+def _place(values: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+    def shard(index: Any) -> np.ndarray:
+        """A table's rows beyond `values` are its padding."""
+        block = np.zeros(like.sharding.shard_shape(like.shape), like.dtype)
+        found = values[index]
+        block[: len(found)] = found
+        return block
+
+    return jax.make_array_from_callback(like.shape, like.sharding, shard).block_until_ready()

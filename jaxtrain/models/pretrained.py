@@ -1,0 +1,75 @@
+"""From a published model's `config.json` to our `model` section."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from jaxtrain.errors import UserError, either
+from jaxtrain.hub import Repository
+from jaxtrain.models import FAMILIES
+from jaxtrain.models.family import Family
+from jaxtrain.models.hf.settings import Tree, Unsupported
+
+# The weights depend on these. Any other key may be given beside `model.pretrained`.
+_FIXED = ("family", "layers", "dim", "heads", "kv_heads", "head_dim", "mlp_dim", "vocab_size")
+
+
+def complete(section: Tree) -> Tree:
+    """A `model` section that names `pretrained`, with that model's settings under its own."""
+    name, ignored = section["pretrained"], section.get("ignore") or ()
+    found = read_config(name, tuple(ignored) if isinstance(ignored, list | tuple) else (ignored,))
+    tree = found.model_dump()
+    given = {k: v for k, v in section.items() if v is not None or k not in _FIXED}
+    for key in _FIXED:
+        if given.get(key, tree[key]) != tree[key]:
+            raise UserError(
+                f"model.{key}={given[key]!s:.80}, and {name} has {tree[key]}; remove that key, or "
+                f"replace the whole section with 'model={{pretrained: {name}}}'"
+            )
+    return tree | given
+
+
+def read_config(name: str, ignored: tuple[str, ...] = ()) -> Family:
+    repository = Repository(name)
+    if (theirs := repository.read_json("config.json")) is None:
+        raise UserError(f"{name} has no config.json{_what_it_is(repository)}")
+    try:
+        family, theirs = _family(theirs, ignored)
+        return family.model_validate(family.hf.read(theirs, ignored))
+    except Unsupported as error:
+        raise UserError(f"config.json of {name}: {error}") from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, ("model", *fault["loc"])))
+        cause = fault["msg"].removeprefix("Value error, ")
+        found = f"; found {fault['input']!r:.80}" if fault["loc"] else ""
+        raise UserError(f"config.json of {name} gives a bad {key}: {cause}{found}") from None
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise UserError(f"config.json of {name} has a value of the wrong kind: {error}") from None
+
+
+def _family(theirs: Tree, ignored: tuple[str, ...]) -> tuple[type[Family], Tree]:
+    kind: Any = theirs.get("model_type")
+    for family in FAMILIES:
+        if kind == family.hf.model_type:
+            return family, theirs
+        if kind is not None and kind == family.hf.multimodal_type:
+            if "vision_config" not in ignored:
+                raise Unsupported(
+                    "vision_config is not supported; to take the text model alone, set "
+                    "model.ignore=vision_config"
+                )
+            shared = {
+                k: theirs[k] for k in ("tie_word_embeddings", "quantization_config") if k in theirs
+            }
+            return family, shared | theirs.get("text_config", {})
+    known = either(family.hf.model_type for family in FAMILIES)
+    raise Unsupported(f"model_type={kind!r:.80} is not supported, only {known}")
+
+
+def _what_it_is(repository: Repository) -> str:
+    if repository.find("run.json"):
+        return ": it is a run folder, so make a model of it with jaxtrain export"
+    if repository.find("adapter_config.json"):
+        return ": it is an adapter, so merge it with its base model first"
+    return "; name a model in the Hugging Face format"

@@ -1,0 +1,54 @@
+"""Every family against transformers, from files that transformers wrote."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxtrain.generate.config import Sampling
+from jaxtrain.generate.decoding import Generator
+from tests.support import published, tiny
+
+pytestmark = pytest.mark.torch
+
+
+@pytest.mark.parametrize("name", published.MODELS)
+def test_logits_and_every_gradient_match_transformers(name, tmp_path):
+    theirs = published.save(name, tmp_path / "model")
+    step, state = tiny.pretrained(tmp_path / "model", "data.seq_len=32")
+    whole, batch = tiny.whole_rows(rows=2, seq_len=32), tiny.batch(seq_len=32, vocab_size=261)
+    batch.tokens[0, :4] = range(4)  # Among them are the padding tokens.
+
+    found = jax.jit(lambda state: step.model(state)(whole))(state)
+    np.testing.assert_allclose(found, published.logits(theirs, whole.tokens), rtol=0, atol=1e-4)
+
+    terms, grads = step.gradients(state, batch)
+    loss = published.loss_sum(theirs, batch) / batch.weights.sum()
+    loss.backward()
+    assert float(terms["loss"]) == pytest.approx(loss.item(), abs=1e-5)
+    # Saved as weights, the gradients get the names that the files have.
+    for parameter in theirs.parameters():
+        parameter.data = parameter.grad
+    theirs.save_pretrained(tmp_path / "gradients")
+    expected, config = published.tensors(tmp_path / "gradients"), step.model(state).config
+    ours = {t.name: t.join(jax.device_get(grads)) for t in config.hf.tensors(config, grads)}
+    assert ours.keys() == expected.keys()
+    for key, gradient in expected.items():
+        # Some gradients, such as that of the keys' bias, are 0 but for rounding.
+        bound = 1e-4 * np.clip(np.abs(gradient).max(), 1e-3, 1)
+        np.testing.assert_allclose(ours[key], gradient, rtol=0, atol=bound, err_msg=key)
+
+
+@pytest.mark.parametrize("name", published.ONE_OF_EACH)
+def test_sharded_greedy_tokens_match_transformers_for_prompts_of_any_length(name, tmp_path):
+    import torch
+
+    theirs = published.save(name, tmp_path)
+    step, state = tiny.pretrained(tmp_path, "mesh.tensor=4", devices=8)
+    generator = Generator(step.model(state), step.batch_sharding.mesh, "float32")
+    prompts = [[7], [5, 9, 200], list(range(10, 30))]
+    steps = list(generator(prompts, Sampling(max_tokens=12)))
+    for row, prompt in enumerate(prompts):
+        ids = torch.tensor([prompt])
+        options = {"do_sample": False, "max_new_tokens": 12, "eos_token_id": None}
+        expected = theirs.generate(ids, attention_mask=ids >= 0, **options)[0, len(prompt) :]
+        assert [new[row] for new in steps] == expected.tolist()

@@ -1,0 +1,110 @@
+"""Tiny random models of each family, made and saved by transformers."""
+
+import numpy as np
+
+SHAPE = {
+    "vocab_size": 261,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+}
+GROUPED = SHAPE | {"num_key_value_heads": 2}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+ORIGINAL = {"factor": 8.0, "original_max_position_embeddings": 8, "rope_theta": 50.0}
+LLAMA3 = ORIGINAL | {"rope_type": "llama3", "low_freq_factor": 0.25, "high_freq_factor": 1.0}
+YARN = ORIGINAL | {"rope_type": "yarn", "beta_fast": 1.0, "beta_slow": 0.1}
+LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0}
+LOCAL = {"rope_type": "default", "rope_theta": 20.0}
+
+MODELS = {
+    "llama": ("llama", GROUPED | {"head_dim": 16, "pad_token_id": 3}),
+    "llama-biases": ("llama", GROUPED | {"attention_bias": True, "mlp_bias": True}),
+    "llama-llama3": ("llama", GROUPED | {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    "llama-linear": ("llama", GROUPED | {"rope_parameters": LINEAR}),
+    "llama-yarn": ("llama", GROUPED | {"rope_parameters": YARN}),
+    "mistral": ("mistral", GROUPED | {"sliding_window": 5}),
+    "qwen2": ("qwen2", GROUPED | WINDOWS),
+    "qwen3": ("qwen3", GROUPED | WINDOWS | {"head_dim": 16, "tie_word_embeddings": True}),
+    "gemma3": (
+        "gemma3_text",
+        GROUPED
+        | {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 5}
+        | {"num_hidden_layers": 5, "sliding_window_pattern": 2}
+        | {"rope_parameters": {"full_attention": LINEAR, "sliding_attention": LOCAL}},
+    ),
+    "gpt2": (
+        "gpt2",
+        {"vocab_size": 261, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 40}
+        | {"resid_pdrop": 0.0, "attn_pdrop": 0.0, "embd_pdrop": 0.0}
+        | {"bos_token_id": 1, "eos_token_id": 2},
+    ),
+    "gpt_neox": ("gpt_neox", SHAPE | {"rotary_pct": 0.5}),
+    "gpt_neox-serial": ("gpt_neox", SHAPE | {"use_parallel_residual": False, "hidden_act": "relu"}),
+}
+ONE_OF_EACH = [name for name in MODELS if "-" not in name]
+
+
+def save(name, folder, dtype="float32", **options):
+    """Every weight is random, norms and biases too. Returns the model in float32."""
+    import copy
+
+    import torch
+    import transformers
+
+    kind, settings = copy.deepcopy(MODELS[name])
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.15 * torch.randn_like(parameter)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, **options)
+    return load(folder)
+
+
+def load(folder):
+    import torch
+    import transformers
+
+    model, problems = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(problems.values()), problems
+    return model
+
+
+def logits(model, tokens):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor(np.asarray(tokens)).long()).logits.numpy()
+
+
+def loss_sum(model, batch):
+    """The weighted losses of a packed batch, with each of its segments run alone."""
+    return sum(-log_probability for log_probability in log_probabilities(model, batch).values())
+
+
+def log_probabilities(model, batch):
+    """Of each segment's weighted targets, by row and segment."""
+    import torch
+
+    batch, found = [np.asarray(x) for x in batch], {}
+    for row, segment in sorted({(r, s) for r, ids in enumerate(batch[3]) for s in ids if s >= 0}):
+        tokens, targets, _, _, weights = (
+            torch.tensor(x[row, batch[3][row] == segment]) for x in batch
+        )
+        scores = model(tokens[None].long()).logits[0]
+        losses = torch.nn.functional.cross_entropy(scores, targets.long(), reduction="none")
+        found[row, segment] = -losses @ weights
+    return found
+
+
+def tensors(folder):
+    """Everything in a folder's safetensors."""
+    import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
+    from safetensors.numpy import load_file
+
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
