@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,22 @@ Row = dict[str, Any]
 """`step`, and either that step's training metrics or a hook's, such as an evaluation's."""
 
 
-def read_rows(path: Path) -> list[Row]:
+def iter_rows(path: Path) -> Iterator[Row]:
     """The file's rows, without the broken line that a crash may have left."""
-    rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            continue
-    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
+                yield row
+
+
+def read_rows(path: Path) -> list[Row]:
+    return list(iter_rows(path))
 
 
 class MetricsFile:

@@ -1,0 +1,54 @@
+"""Puts the page together. A new section is a value given here and a block in `page.html`."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from jaxtrain.errors import UserError, printable
+from jaxtrain.files import explain_os_errors, user_path, write_atomically
+from jaxtrain.report import charts, tables
+from jaxtrain.report.runs import Run, read_runs
+
+
+def write_report(folders: Sequence[str], out: str | None = None) -> Path:
+    """Writes the page, and returns its path."""
+    runs = read_runs(folders)
+    beside = runs[0].path if len(runs) == 1 else Path()
+    path = beside / "report.html" if out is None else user_path(out)
+    with explain_os_errors(f"write {path} (--out chooses another place)", UserError):
+        if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
+            raise UserError(f"{path} exists and is not an HTML file; give --out another name")
+        write_atomically(path, render(runs))
+    return path
+
+
+def render(runs: list[Run]) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("jaxtrain.report", "templates"),
+        autoescape=True,
+        finalize=_visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["setting"] = tables.setting
+    style = templates.get_template("page.css").render(count=len(runs))
+    return templates.get_template("page.html").render(
+        style=style,
+        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        runs=runs,
+        summary=tables.summary(runs),
+        charts=charts.charts(runs),
+        size=charts.SIZE,
+        differences=tables.differences(runs),
+        settings=tables.settings(runs),
+    )
+
+
+def _visible(value: Any) -> Any:
+    """Escapes control characters, and the bytes of a file's name that are not UTF-8."""
+    return printable(value) if type(value) is str and not value.isprintable() else value

@@ -1,0 +1,122 @@
+"""Reads run folders as plain data, so that a run of any version or in any state can be shown."""
+
+import json
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import yaml
+
+from jaxtrain.errors import UserError
+from jaxtrain.files import explain_os_errors, user_path
+from jaxtrain.monitor.metrics import iter_rows
+
+# Sums of values up to this size stay finite. Larger ones count as not finite.
+_LARGEST = 1e300
+
+
+class Series(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+    """NaN where the row has null."""
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    path: Path
+    config: dict[str, Any]
+    """By dotted key."""
+    changes: list[dict[str, Any]]
+    """Settings that changed on a resume, each with `step`, `key`, `from` and `to`."""
+    metrics: dict[str, Series]
+    """Those that are numbers or booleans."""
+
+    def series(self, metric: str, after: int = -1) -> Series:
+        """The values after a step. It is empty if the run has no such metric."""
+        steps, values = self.metrics.get(metric, (np.empty(0), np.empty(0)))
+        return Series(steps[steps > after], values[steps > after])
+
+
+def read_runs(folders: Sequence[str]) -> list[Run]:
+    with explain_os_errors("read the runs", UserError):
+        paths = {path.resolve(): path for path in map(_run_folder, folders)}
+        return [
+            Run(_name(whole, list(paths)), path, *_settings(path), _metrics(path))
+            for whole, path in paths.items()
+        ]
+
+
+def _run_folder(name: str) -> Path:
+    path = user_path(name)
+    if any((path / mark).is_file() for mark in ("run.json", "metrics.jsonl")):
+        return path
+    found = "has no run.json or metrics.jsonl" if path.is_dir() else "is not a folder"
+    inner = min(path.glob("*/run.json"), default=None)
+    example = f", such as {inner.parent}" if inner else ""
+    raise UserError(f"{path} {found}; give the run.dir of a run{example}")
+
+
+def _name(path: Path, paths: list[Path]) -> str:
+    """The shortest end of the path that no other run shares."""
+    for length in range(1, len(path.parts)):
+        end = path.parts[-length:]
+        if sum(other.parts[-length:] == end for other in paths) == 1:
+            return "/".join(end)
+    return str(path)
+
+
+def _settings(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """`run.json` comes first, since a user may have edited `config.yaml` for the next resume."""
+    try:
+        if (path := folder / "run.json").exists():
+            record = json.loads(path.read_bytes())
+            return _flatten(record["config"]), [dict(c) for c in record.get("changes", ())]
+        if (path := folder / "config.yaml").exists():
+            text = path.read_bytes()
+            if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
+                raise ValueError("aliases can expand without limit")
+            return _flatten(yaml.safe_load(text) or {}), []
+    except (ValueError, KeyError, TypeError, RecursionError, yaml.YAMLError) as error:
+        raise UserError(
+            f"{path} is not as a run wrote it; restore it, or move it away. The cause: "
+            f"{error!r:.200}"
+        ) from None
+    return {}, []
+
+
+def _flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in dict(tree).items():
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _metrics(folder: Path) -> dict[str, Series]:
+    # A million rows take a gigabyte as dicts, and a sixth of that like this.
+    columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    for row in iter_rows(folder / "metrics.jsonl"):
+        if not 0 <= (step := row.pop("step")) < 2**53:
+            continue
+        for name, value in row.items():
+            if isinstance(value, int | float) and abs(value) <= _LARGEST:
+                columns[name].extend((step, value))
+            elif isinstance(value, int | float | None):
+                columns[name].extend((step, math.nan))
+    return {name: _in_order(np.frombuffer(columns.pop(name))) for name in list(columns)}
+
+
+def _in_order(pairs: np.ndarray) -> Series:
+    """One value for each step: the last that was written."""
+    steps, newest = np.unique(pairs[-2::-2], return_index=True)
+    return Series(steps, pairs[::-2][newest])

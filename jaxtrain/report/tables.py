@@ -1,0 +1,86 @@
+"""What the page says in words and numbers."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxtrain.report.runs import Run
+
+Table = dict[str, list[str]]
+"""For each heading, a cell for each run."""
+
+_ABSENT = "—"
+
+
+def summary(runs: list[Run]) -> Table:
+    facts = [_facts(run) for run in runs]
+    headings = [heading for heading in facts[0] if any(each[heading] for each in facts)]
+    return {heading: [each[heading] or _ABSENT for each in facts] for heading in headings}
+
+
+def settings(runs: list[Run]) -> Table:
+    keys = dict.fromkeys(key for run in runs for key in run.config)
+    sections = list(dict.fromkeys(key.partition(".")[0] for key in keys))
+    return {
+        key: [setting(run.config[key]) if key in run.config else _ABSENT for run in runs]
+        for key in sorted(keys, key=lambda key: sections.index(key.partition(".")[0]))
+    }
+
+
+def differences(runs: list[Run]) -> Table:
+    """Null and absent are the same here, as are 1 and 1.0."""
+    return {
+        key: cells
+        for key, cells in settings(runs).items()
+        if key != "run.dir" and any(r.config.get(key) != runs[0].config.get(key) for r in runs)
+    }
+
+
+def setting(value: Any) -> str:
+    if isinstance(value, str):
+        return value or '""'
+    return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+
+
+def _facts(run: Run) -> dict[str, str | None]:
+    metrics = run.metrics
+
+    def last(name: str, form: str) -> str | None:
+        return _number(metrics[name].values[-1], form) if name in metrics else None
+
+    def finite(name: str, after: int = -1) -> np.ndarray:
+        values = run.series(name, after).values
+        return values[np.isfinite(values)]
+
+    def usual(name: str, form: str) -> str | None:
+        values = finite(name, after=1)
+        return _number(float(np.median(values)), form) if values.size else None
+
+    step = int(max((series.steps[-1] for series in metrics.values()), default=0))
+    planned = run.config.get("train.steps")
+    best = None
+    if finite("eval_loss").size:
+        steps, losses = metrics["eval_loss"]
+        best = f"{_number(np.nanmin(losses), '.4f')} at {steps[np.nanargmin(losses)]:,.0f}"
+    minutes, seconds = divmod(round(finite("step_seconds").sum()), 60)
+    duration = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    skipped = np.count_nonzero(finite("skipped"))
+    return {
+        "Steps": f"{step:,} of {planned:,}" if isinstance(planned, int) else f"{step:,}",
+        "Last loss": last("loss", ".4f"),
+        "Last eval loss": last("eval_loss", ".4f"),
+        "Best eval loss": best,
+        "Tokens": last("tokens", ",.0f"),
+        "Median tokens/s": usual("tokens_per_second", ",.0f"),
+        "Median MFU": usual("mfu", ".1%"),
+        "Time in steps": duration if "step_seconds" in metrics else None,
+        "Skipped steps": f"{skipped:,}" if skipped else None,
+    }
+
+
+def _number(value: float, form: str) -> str:
+    if math.isnan(value):
+        return "not finite"
+    return format(value, form if value == 0 or 1e-3 <= abs(value) < 1e15 else ".3g")
