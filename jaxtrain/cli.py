@@ -51,6 +51,17 @@ def prepare(config: ConfigName, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="Run folders.")],
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="Where the page goes.")] = None,
+) -> None:
+    """Plot and compare runs on one HTML page."""
+    from jaxtrain.report.page import write_report
+
+    print(printable(str(write_report(runs, out))))
+
+
+@app.command()
 def doctor() -> None:
     """Show versions, devices, and which kernels can run here."""
     from jaxtrain.doctor import findings

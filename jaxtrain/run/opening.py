@@ -19,6 +19,7 @@ from jaxtrain.data.tokenizers import load_tokenizer
 from jaxtrain.errors import RunError, UserError
 from jaxtrain.files import cache_dir
 from jaxtrain.folder import RunFolder, changes
+from jaxtrain.monitor.wandb import check_installed
 from jaxtrain.parallel import hosts
 from jaxtrain.run.run import Run
 from kernels_pallas.attention import Call, choose_backend, eligible_backends
@@ -36,6 +37,7 @@ def open_run(config: Config) -> Iterator[Run]:
     On leaving, it waits for the last checkpoint to be written.
     """
     _check_same("config", config.model_dump())
+    hosts.from_primary(lambda: check_installed(config.log))
     mesh, folder = config.mesh.build(jax.devices()), RunFolder(config.run.dir)
     call = check_layout(config, mesh)
     config, corpus = hosts.together(lambda: prepare_data(config))

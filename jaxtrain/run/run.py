@@ -16,6 +16,7 @@ from jaxtrain.data.order import in_order, shuffled
 from jaxtrain.folder import RunFolder
 from jaxtrain.monitor.display import Display
 from jaxtrain.monitor.metrics import MetricsFile, read_rows
+from jaxtrain.monitor.mirrors import Mirrors
 from jaxtrain.monitor.peak import peak_tflops
 from jaxtrain.parallel.hosts import from_primary, is_primary
 from jaxtrain.train.hooks import Evaluate, Log, Profile, Save, StopWhenDiverged
@@ -61,9 +62,9 @@ class Run:
         if metrics:
             kind = self.mesh.devices.flat[0].device_kind
             peak = config.log.peak_tflops or peak_tflops(kind, config.train.dtype)
-            hooks.append(
-                Log(metrics, Display(last, config.log.every), peak and peak * self.mesh.size)
-            )
+            mirrors = Mirrors(config.log, self._folder.path, config.model_dump(), resumed, last)
+            display = Display(last, config.log.every)
+            hooks.append(Log(metrics, display, peak and peak * self.mesh.size, mirrors))
         if config.profile:
             hooks.append(Profile(config.profile, self._folder.profile))
         sync = metrics.sync if metrics else lambda: None

@@ -15,6 +15,7 @@ from jaxtrain.errors import RunError
 from jaxtrain.monitor.config import ProfileConfig
 from jaxtrain.monitor.display import Display
 from jaxtrain.monitor.metrics import MetricsFile, Row
+from jaxtrain.monitor.mirrors import Mirrors
 from jaxtrain.objectives import Terms
 from jaxtrain.parallel.hosts import is_primary
 from jaxtrain.section import Count, Section
@@ -95,15 +96,18 @@ class Log(Hook):
     display: Display
     peak_tflops: float | None
     """Of all the devices together."""
+    mirrors: Mirrors
 
     def record(self, row: Row) -> None:
         if self.peak_tflops and "tflops" in row:
             row = row | {"mfu": row["tflops"] / self.peak_tflops}
         self.file.append(row)
+        self.mirrors.append(row)
         self.display.show(row)
 
     def close(self) -> None:
         self.display.close()
+        self.mirrors.close()
 
 
 @dataclass
