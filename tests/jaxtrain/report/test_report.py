@@ -1,0 +1,276 @@
+"""Reads the page back as a person would: values by the labels of the axes."""
+
+import base64
+import hashlib
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree.ElementTree import TreeBuilder
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxtrain.errors import UserError
+from jaxtrain.report.axes import linear_axis, log_axis
+from jaxtrain.report.page import write_report
+
+ROOT = Path(__file__).parents[3]
+
+
+class Page(HTMLParser):
+    def __init__(self, *folders):
+        super().__init__()
+        self.builder = TreeBuilder()
+        self.feed(write_report(list(map(str, folders))).read_text(encoding="utf-8").strip())
+        self.root = self.builder.close()
+
+    def handle_starttag(self, tag, attrs):
+        self.builder.start(tag, dict(attrs))
+        if tag in ("meta", "input"):
+            self.builder.end(tag)
+
+    def handle_endtag(self, tag):
+        assert self.builder.end(tag).tag == tag
+
+    def handle_data(self, data):
+        self.builder.data(data)
+
+    def table(self, name):
+        rows = self.root.find(f".//table[@id='{name}']")
+        return [["".join(cell.itertext()).strip() for cell in row] for row in rows]
+
+    def summary(self):
+        return dict(zip(*self.table("summary"), strict=True))
+
+    def titles(self):
+        return [title.text for title in self.root.findall(".//figcaption/b")]
+
+    def points(self, title, kind):
+        """The steps and the values along the path of that class, in the first such chart."""
+        figure = self.root.findall(".//figure")[self.titles().index(title)]
+        size = float(figure.find("svg/svg").get("viewbox").split()[-1])
+        path = figure.find(f".//path[@class='{kind}']").get("d")
+        places = np.array(re.findall(r"(-?\d+),(-?\d+)", path), float).T * 100 / size
+        is_log = "log scale" in "".join(figure.itertext())
+        found = []
+        for axis, along in zip("xy", places, strict=True):
+            ticks = figure.findall(f".//text[@class='{axis}']")
+            there, back = (np.log, np.exp) if is_log and axis == "y" else (np.array, np.array)
+            values = there([number(tick.text) for tick in ticks])
+            line = np.polyfit([float(tick.get(axis)[:-1]) for tick in ticks], values, 1)
+            found.append(back(np.polyval(line, along)))
+        return found
+
+
+def number(label):
+    powers = {"k": "e3", "M": "e6", "B": "e9", "T": "e12", ",": ""}
+    return float(label.translate(str.maketrans(powers)))
+
+
+def make_run(name, rows=(), changes=(), **config):
+    folder = Path(name)
+    folder.mkdir(parents=True)
+    record = {"format": 1, "config": {"run": {"dir": name}, **config}, "changes": changes}
+    (folder / "run.json").write_text(json.dumps(record))
+    if rows:
+        (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+def steps(count, **metrics):
+    return [{"step": s} | {k: f(s) for k, f in metrics.items()} for s in range(1, count + 1)]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_every_number_is_drawn_where_the_axes_say():
+    shapes = {"loss": lambda s: 5 / s**0.5, "lr": lambda s: s * 1e-5, "margin": lambda s: s - 7.5}
+    rows = steps(20, **shapes, load=lambda s: [s, 1], note=str, skipped=lambda s: False)
+    page = Page(make_run("a", [*rows, {"step": 10, "eval_loss": 3, "eval_margin": -2}]))
+    assert page.titles() == ["Loss", "Learning rate", "margin"]
+    for title, shape in zip(page.titles(), shapes.values(), strict=True):
+        x, y = page.points(title, "line run0")
+        expected = shape(np.arange(1, 21))
+        np.testing.assert_allclose(x, np.arange(1, 21), atol=0.02)
+        np.testing.assert_allclose(y, expected, atol=np.ptp(expected) / 500)
+    np.testing.assert_allclose(page.points("Loss", "dots run0 eval"), [[10], [3]], atol=0.01)
+
+
+def test_thinning_keeps_a_spike_a_dip_and_a_skipped_step():
+    odd = {12_345: 9e3, 20_001: 0.1, 30_001: None}
+    page = Page(make_run("a", steps(50_000, grad_norm=lambda s: odd.get(s, 1 + s % 3))))
+    x, y = page.points("Gradient norm", "band run0")
+    np.testing.assert_allclose([y.max(), y.min()], [9e3, 0.1], rtol=0.01)
+    np.testing.assert_allclose([x[y.argmax()], x[y.argmin()]], [12_345, 20_001], atol=150)
+    assert page.points("Gradient norm", "faults run0")[0] == pytest.approx([30_001], abs=150)
+    assert np.median(page.points("Gradient norm", "line run0")[1]) == pytest.approx(2, rel=0.02)
+    assert Path("a/report.html").stat().st_size < 30_000
+
+
+def test_a_run_in_progress_is_summed_up_without_its_compilation():
+    rows = steps(
+        4,
+        loss=lambda s: None if s == 4 else 2,
+        skipped=lambda s: s == 4,
+        tokens=lambda s: 1000 * s,
+        tokens_per_second=lambda s: [1, 500, 1000, 2000][s - 1],
+        step_seconds=lambda s: 100 if s == 1 else 1,
+    )
+    rows += [{"step": 2, "eval_loss": 1.5}, {"step": 4, "eval_loss": 1.75}]
+    run = make_run("a", rows, train={"steps": 10})
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "lo')
+    page = Page(run)
+    assert page.summary() == {
+        "Run": "a",
+        "Steps": "4 of 10",
+        "Last loss": "not finite",
+        "Last eval loss": "1.7500",
+        "Best eval loss": "1.5000 at 2",
+        "Tokens": "4,000",
+        "Median tokens/s": "1,000",
+        "Time in steps": "0:01:43",
+        "Skipped steps": "1",
+    }
+    assert page.points("Tokens per second", "line run0")[1] == pytest.approx([500, 1e3, 2e3], abs=2)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "values",
+    [
+        [],
+        [2.5],
+        [0, 0],
+        [7, 7],
+        [None],
+        [1, None, 2],
+        [1e308, -1e308, 10**400, 1],
+        [5e-324, 1e-320],
+    ],
+)
+def test_awkward_values_stay_inside_the_chart(values):
+    rows = steps(len(values), **dict.fromkeys(("loss", "lr", "mfu"), lambda s: values[s - 1]))
+    page = Page(make_run("a", rows))
+    assert page.summary()["Steps"] == str(len(values))
+    assert ("Loss" in page.titles()) == bool(values)
+    for path in page.root.findall(".//figure//path"):
+        if "faults" not in path.get("class"):
+            assert all(0 <= int(n) <= 2000 for n in re.findall(r"-?\d+", path.get("d")))
+
+
+@given(st.lists(st.floats(-1e300, 1e300), min_size=2, max_size=2).map(sorted))
+def test_ticks_are_few_and_their_labels_exact(ends):
+    low, high = ends
+    axes = [linear_axis(low, high)]
+    if low > 1e-300 and high > 30 * low:
+        axes.append(log_axis(low, high))
+    for axis in axes:
+        assert 2 <= len(axis.labels) <= 9
+        assert all(-1e-5 <= axis.place(end) <= 1 + 1e-5 for end in ends)
+        for value, label in axis.labels.items():
+            assert math.isclose(number(label), value, rel_tol=1e-9)
+
+
+def test_runs_are_told_apart_and_their_settings_compared():
+    change = {"step": 3, "key": "optimizer.lr", "from": 0.1, "to": 0.2}
+    a = make_run("x/run", optimizer={"lr": 0.2, "b1": 0.9}, profile=None, changes=[change])
+    b = make_run("y/run", optimizer={"lr": 0.3, "b1": 0.9}, data={"train": [{"path": "p"}]})
+    page = Page(a, b, a.resolve())
+    assert page.table("differences") == [
+        ["Setting", "x/run", "y/run"],
+        ["optimizer.lr", "0.2", "0.3"],
+        ["data.train.0.path", "—", "p"],
+    ]
+    assert ["optimizer.b1", "0.9", "0.9"] in page.table("settings")
+    assert page.table("changes")[1:] == [["x/run", "3", "optimizer.lr", "0.1", "0.2"]]
+
+
+def test_ten_runs_each_have_their_own_look():
+    rows = [*steps(5, loss=float), {"step": 5, "eval_loss": 1}]
+    page = Page(*(make_run(f"r{n}", rows) for n in range(10)))
+    assert page.titles() == ["Loss", "Evaluation loss"]
+    assert len(set(re.findall(r"^\.run\d+ (.*)", page.root.find(".//style").text, re.M))) == 10
+
+
+def test_a_long_run_has_a_closer_look_at_its_later_loss():
+    page = Page(make_run("a", steps(100, loss=lambda s: 2 + 8 / s)))
+    closer = page.root.findall(".//figure")[1]
+    assert "Loss after step 20" in "".join(closer.itertext())
+    assert max(number(tick.text) for tick in closer.findall(".//text[@class='y']")) < 2.5
+
+
+def test_users_text_stays_text_and_the_page_loads_nothing():
+    text = "\"'><img src=x onerror=alert(1)>{{7*7}}&amp;"
+    change = dict.fromkeys(("step", "key", "from", "to"), text)
+    a = make_run(text, steps(2, **{text: float}), [change], **{text: f"</style>{text}"})
+    page = Page(a, make_run("b", x="\x1b\udcff"))
+    assert page.titles() == [text] and page.table("summary")[1][0] == text
+    assert page.table("differences")[1:] == [
+        [text, f"</style>{text}", "—"],
+        ["x", "—", r"\x1b\udcff"],
+    ]
+    for element in page.root.iter():
+        assert element.tag not in ("img", "script", "link", "a")
+        assert not {"src", "href", "style", "onerror"} & element.attrib.keys()
+    digest = base64.b64encode(hashlib.sha256(page.root.find(".//style").text.encode()).digest())
+    policy = page.root.find(".//meta[@http-equiv='Content-Security-Policy']").get("content")
+    assert policy.startswith(f"default-src 'none'; style-src 'sha256-{digest.decode()}';")
+
+
+def test_config_yaml_serves_when_there_is_no_record():
+    run = make_run("a", steps(1, loss=float))
+    (run / "run.json").unlink()
+    (run / "config.yaml").write_text("future: {key: [1, 2]}")
+    assert Page(run).table("settings")[1:] == [["future.key", "[1, 2]"]]
+    (run / "config.yaml").write_text("a: &a [*a]")
+    with pytest.raises(UserError, match=r"config\.yaml is not as a run wrote it"):
+        Page(run)
+
+
+@pytest.mark.parametrize(
+    ("folder", "out", "message"),
+    [
+        ("absent", None, "absent is not a folder"),
+        ("runs", None, "has no run.json or metrics.jsonl; .* such as runs/a"),
+        ("runs/broken", None, "run.json is not as a run wrote it"),
+        ("runs/a", "runs/a/run.json", "is not an HTML file"),
+        ("runs/a", "runs", "is not an HTML file"),
+        ("runs/a", "runs/a/run.json/x.html", "cannot write"),
+    ],
+)
+def test_a_mistake_is_explained_and_nothing_is_written(folder, out, message):
+    make_run("runs/a")
+    (make_run("runs/broken") / "run.json").write_text("[]")
+    with pytest.raises(UserError, match=message):
+        write_report([folder], out)
+    assert not list(Path().rglob("*.html"))
+
+
+def test_the_page_goes_beside_one_run_and_here_for_several():
+    make_run("a"), make_run("b")
+    paths = [write_report(["a"]), write_report(["a", "b"]), write_report(["a"], "c/d.html")]
+    assert list(map(str, paths)) == ["a/report.html", "report.html", "c/d.html"]
+    assert set(Path().rglob("*html*")) == set(paths)
+
+
+def test_the_command_prints_the_path_and_needs_no_jax():
+    make_run("a", steps(3, loss=float))
+    script = "import sys; sys.modules['jax'] = None; from jaxtrain.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", script, "report", "a", "--out", "b.html"],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "b.html\n", "")
