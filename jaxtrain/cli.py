@@ -1,10 +1,13 @@
 """The command line: parse, call, print. Commands import what they need, so that help is quick."""
 
+import json
+import math
+from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from jaxtrain.errors import exit_on_error, printable
+from jaxtrain.errors import UserError, exit_on_error, printable
 
 app = typer.Typer(
     help="Sharded training on JAX.",
@@ -17,6 +20,14 @@ app = typer.Typer(
 ConfigName = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a bundled config.")
 ]
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A run, one of its checkpoints, a model's folder or a hub name.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings such as train.steps=100."),
@@ -24,6 +35,12 @@ Overrides = Annotated[
 CpuDevices = Annotated[
     int | None, typer.Option(min=1, max=1024, metavar="N", help="Emulate N devices on the CPU.")
 ]
+
+
+class Dtype(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
 
 
 @app.command()
@@ -48,6 +65,100 @@ def prepare(config: ConfigName, overrides: Overrides = None) -> None:
     log_to_stderr(verbose=True)
     _, corpus = prepare_data(load_config(config, overrides or ()))
     print(printable("\n".join(corpus.describe())))
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    cpu_devices: CpuDevices = None,
+) -> None:
+    """Measure loss and perplexity, on data.eval=FILE or on what a run held out."""
+    from jaxtrain.parallel.hosts import is_primary
+    from jaxtrain.run.process import start_process
+    from jaxtrain.saved import open_model
+    from jaxtrain.use.evaluation import KEYS, evaluate_model
+
+    start_process(cpu_devices)
+    results = evaluate_model(open_model(model, overrides or (), KEYS))
+    if is_primary() and as_json:
+        print(json.dumps({k: v if math.isfinite(v) else None for k, v in results.items()}))
+    elif is_primary():
+        print("  ".join(f"{k} {v:{'.4f' * isinstance(v, float)}}" for k, v in results.items()))
+
+
+@app.command()
+def generate(
+    model: Model,
+    overrides: Overrides = None,
+    prompt: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Give it again for a batch.")
+    ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Use the chat template. With no prompt, converse.")
+    ] = False,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="For --chat.")] = None,
+    max_tokens: Annotated[int, typer.Option(metavar="N", help="The most that are added.")] = 128,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="By default 0, or 1 with a filter.")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(metavar="K", help="Keep the K likeliest.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Keep the likeliest that reach P.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="Of the draws.")] = 0,
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Prompts at a time.")] = 16,
+    as_json: AsJson = False,
+    cpu_devices: CpuDevices = None,
+) -> None:
+    """Continue prompts, or chat."""
+    if not (prompt or chat):
+        raise UserError("give --prompt TEXT, or --chat to converse")
+    if system is not None and not chat:
+        raise UserError("--system is a turn of a conversation; add --chat")
+    if as_json and not prompt:
+        raise UserError("--json needs --prompt")
+
+    from jaxtrain.generate.config import Sampling
+    from jaxtrain.run.process import start_process
+    from jaxtrain.saved import open_model
+    from jaxtrain.use.generation import KEYS, converse, open_writer, print_completions
+
+    sampling = Sampling.from_options(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+    )
+    start_process(cpu_devices)
+    writer = open_writer(open_model(model, overrides or (), KEYS), sampling)
+    history = [] if system is None else [{"role": "system", "content": system}]
+    if prompt:
+        print_completions(writer, prompt, history if chat else None, batch_size, as_json)
+    else:
+        converse(writer, history)
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[str, typer.Argument(metavar="OUT_DIR", help="A new or an empty folder.")],
+    overrides: Overrides = None,
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="By default that of the pretrained model, or float32.")
+    ] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write LoRA's adapters alone, for PEFT.")
+    ] = False,
+) -> None:
+    """Write a folder that transformers loads."""
+    from jaxtrain.export.adapter import export_adapter
+    from jaxtrain.export.model import export_model
+    from jaxtrain.run.process import start_on_cpu
+    from jaxtrain.saved import open_model
+
+    start_on_cpu()
+    write = export_adapter if adapter else export_model
+    written = write(open_model(model, overrides or (), ()), out, dtype and dtype.value)
+    print(printable(f"{out}: {'adapter' if adapter else 'model'} in {written}"))
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
 T = TypeVar("T")
 
@@ -14,7 +14,9 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(pattern=r"^[^\x00]+$")]
 Several = Annotated[
-    tuple[T, ...], BeforeValidator(lambda v: tuple(v) if isinstance(v, list | tuple) else (v,))
+    tuple[T, ...],
+    BeforeValidator(lambda v: tuple(v) if isinstance(v, list | tuple) else (v,)),
+    PlainSerializer(list),
 ]
 """A list, or one value alone."""
 

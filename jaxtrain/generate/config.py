@@ -1,9 +1,10 @@
 """How tokens are drawn, and the `sample` section."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
+from jaxtrain.errors import UserError
 from jaxtrain.section import Count, Natural, NonNegative, Section, Text, derived
 
 
@@ -23,6 +24,19 @@ class Sampling(Section):
     def _filters_mean_drawing(self) -> Self:
         self.fill(temperature=1.0 if self.top_k or self.top_p else 0.0)
         return self
+
+    @classmethod
+    def from_options(cls, **options: Any) -> Self:
+        """From the command line, whose flags an error names."""
+        try:
+            return cls(**options)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            flag, cause = (
+                str(fault["loc"][0]).replace("_", "-"),
+                fault["msg"].removeprefix("Input "),
+            )
+            raise UserError(f"--{flag} {cause}; found {fault['input']}") from None
 
 
 class SampleConfig(Sampling):

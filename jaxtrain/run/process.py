@@ -24,3 +24,9 @@ def start_process(cpu_devices: int | None = None) -> None:
         # With a warm cache, JAX 0.12.1's CPU processes deadlock inside the step.
         jax.config.update("jax_enable_compilation_cache", False)
     log_to_stderr(verbose=is_primary())
+
+
+def start_on_cpu() -> None:
+    """For work that needs no accelerator, and must leave those of a run in progress alone."""
+    jax.config.update("jax_platforms", "cpu")
+    log_to_stderr(verbose=True)

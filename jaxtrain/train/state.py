@@ -88,9 +88,17 @@ class Blueprint:
 
     def initialize(self, seed: int, given: Params) -> TrainState:
         """The first state. Each device draws its own shards of the weights that are not `given`."""
+        state = self.initializer(given)(seed, given)
+        weights = state.weights | given
+        return state._replace(
+            params={name: weights[name] for name in self.shapes.params},
+            frozen={name: weights[name] for name in self.shapes.frozen},
+        )
+
+    def initializer(self, given: Collection[str] = ()) -> Any:
+        """A jitted function from a seed and the `given` weights to the rest of the first state."""
 
         def without_given(state: TrainState) -> TrainState:
-            """Or they would be copied."""
             params, frozen = (
                 {name: value for name, value in weights.items() if name not in given}
                 for weights in (state.params, state.frozen)
@@ -101,12 +109,7 @@ class Blueprint:
             key = jax.random.fold_in(jax.random.key(seed), _WEIGHTS)
             return without_given(self._new_state(self._make_model(nnx.Rngs(key)), given))
 
-        state = jax.jit(init, out_shardings=without_given(self.shardings))(seed, given)
-        weights = state.weights | given
-        return state._replace(
-            params={name: weights[name] for name in self.shapes.params},
-            frozen={name: weights[name] for name in self.shapes.frozen},
-        )
+        return jax.jit(init, out_shardings=without_given(self.shardings))
 
     def _new_state(self, model: nnx.Module, given: Params) -> TrainState:
         params = {path: variable[...] for path, variable in named_weights(model).items()} | given

@@ -47,10 +47,14 @@ class PretrainedWeights:
     def load(self) -> dict[str, jax.Array]:
         """float32 weights, placed as the shapes say. The host holds one tensor at a time."""
         weights = {}
-        for tensor, source in self._sources.items():
-            for name, values in tensor.split(_read(source)).items():
+        for tensor in self._sources:
+            for name, values in self.read(tensor).items():
                 weights[name] = _place(values, self._shapes[name])
         return weights
+
+    def read(self, tensor: Tensor) -> dict[str, np.ndarray]:
+        """The weights in one tensor, as they are stored."""
+        return tensor.split(_read(self._sources[tensor]))
 
     def fingerprint(self) -> str:
         """Of samples from all over the files: enough to tell two trainings of a model apart."""

@@ -12,18 +12,20 @@ from jaxtrain.checkpoint.manager import CheckpointConfig, Checkpoints, Progress
 
 
 def save(folder, *steps, keep=1, value=None):
-    checkpoints = Checkpoints(folder, CheckpointConfig(keep=keep))
+    checkpoints = Checkpoints(folder, folder.with_suffix(".constants"), CheckpointConfig(keep=keep))
     for step in steps:
-        checkpoints.save(Progress(step, 2**40 + step, 5), {"w": jnp.full(4, value or step * 1.0)})
+        checkpoints.save(
+            Progress(step, 2**40 + step, 5), {"w": jnp.full(4, value or step * 1.0)}, {}
+        )
     checkpoints.close()
 
 
 def newest(folder):
-    checkpoints = Checkpoints(folder, CheckpointConfig())
+    checkpoints = Checkpoints(folder, folder.with_suffix(".constants"), CheckpointConfig())
     sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
     shapes = {"w": jax.ShapeDtypeStruct((4,), jnp.float32, sharding=sharding)}
     progress = checkpoints.newest()
-    return progress, float(checkpoints.restore(progress.step, shapes)["w"][0])
+    return progress, float(checkpoints.restore(progress.step, shapes, {})[0]["w"][0])
 
 
 @pytest.mark.parametrize(("keep", "left"), [(2, ["2", "3"]), (None, ["1", "2", "3"])])
@@ -55,8 +57,8 @@ def test_a_failed_save_is_noticed_before_the_next_one(tmp_path, monkeypatch):
             time.sleep(0.01)
 
     monkeypatch.setattr(ocp.StandardCheckpointHandler, "finalize", lambda *_: 1 / 0)
-    checkpoints = Checkpoints(tmp_path, CheckpointConfig())
-    checkpoints.save(Progress(1), {"w": jnp.ones(4)})
+    checkpoints = Checkpoints(tmp_path, tmp_path / "constants", CheckpointConfig())
+    checkpoints.save(Progress(1), {"w": jnp.ones(4)}, {})
     with pytest.raises(RunError, match="cannot save a checkpoint"):
         poll()
 
@@ -75,5 +77,5 @@ def test_a_newer_format_and_a_damaged_checkpoint_are_named(tmp_path):
     with pytest.raises(UserError, match="upgrade jaxtrain"):
         newest(tmp_path)
     facts.write_text("")
-    with pytest.raises(RunError, match=r"cannot restore .*/1; if it is damaged"):
+    with pytest.raises(RunError, match=r"cannot restore .*/1; if that checkpoint is damaged"):
         newest(tmp_path)

@@ -5,7 +5,7 @@ from flax import nnx
 
 from jaxtrain.layers.dropout import dropout
 from jaxtrain.layers.linear import Linear
-from jaxtrain.layers.rope import Rotation
+from jaxtrain.layers.rope import Rope
 from jaxtrain.layers.vocabulary import Vocabulary
 
 
@@ -15,7 +15,7 @@ def test_rope_in_bfloat16_is_near_float64_at_far_positions():
     wide = np.asarray(x, np.float64)
     angles = positions[..., None, None] / 10000.0 ** (np.arange(32) / 32)
     expected = (wide[..., :32] + 1j * wide[..., 32:]) * np.exp(1j * angles)
-    found = np.asarray(Rotation.at(jnp.asarray(positions), 64, 10000.0)(x), np.float64)
+    found = np.asarray(Rope(64, 10000.0).at(jnp.asarray(positions))(x), np.float64)
     np.testing.assert_allclose(found, np.concatenate([expected.real, expected.imag], -1), atol=0.01)
 
 

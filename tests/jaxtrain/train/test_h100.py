@@ -9,7 +9,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import jaxtrain
 from benchmarks.absent_h100 import compile_step, h100s
-from jaxtrain.train.state import Blueprint
+from jaxtrain.build import build_blueprint
 
 pytestmark = pytest.mark.h100
 
@@ -47,9 +47,9 @@ def test_llama3_8b_fits_8_h100s_with_our_kernel_and_scattered_gradients(capfd):
 
 def test_initialising_llama3_8b_takes_little_more_than_each_gpus_share():
     config = jaxtrain.load_config("llama3-8b")
-    blueprint = Blueprint(config.model.build, config.optimizer.build(), config.mesh.build(h100s()))
+    blueprint = build_blueprint(config, config.mesh.build(h100s()), None, config.optimizer.build())
     share = 12 * sum(leaf.size for leaf in blueprint.shapes.params.values()) / 8
-    memory = blueprint.initializer().lower(0).compile().memory_analysis()
+    memory = blueprint.initializer().lower(0, {}).compile().memory_analysis()
     assert memory.peak_memory_in_bytes < 1.4 * share
 
 
@@ -63,6 +63,19 @@ def test_tensor_parallelism_scatters_activations_and_stays_in_a_host(capfd):
     assert ("bf16", 8192 // 4 * 4096) in set(elements(hlo, "reduce-scatter"))
     for group in config.mesh.build(h100s(2)).devices.reshape(-1, 4):
         assert len({device.process_index for device in group}) == 1
+
+
+def test_dpo_with_lora_and_windows_compiles_with_our_kernel_and_no_whole_logits(capfd):
+    model = (
+        "{family: gemma3, layers: 4, dim: 1024, heads: 8, vocab_size: 262144, full_layers: [1, 3]}"
+    )
+    overrides = [f"model={model}", "lora.rank=16", "train.objective=dpo", "mesh.tensor=2"]
+    config = jaxtrain.load_config("llama3-8b", [*overrides, "train.scan=true"])
+    compiled = compile_step(config, gpus=8)
+    assert "flash_attention_dkv" in compiled.as_text()
+    assert "nvoluntary full remat" not in capfd.readouterr().err
+    logits = 4 * 262144 * config.train.batch_size * config.data.seq_len / 8
+    assert compiled.memory_analysis().peak_memory_in_bytes < 0.75 * logits
 
 
 @pytest.mark.skipif(jax.__version_info__[:2] != (0, 11), reason="others need a GPU for cuDNN")

@@ -108,7 +108,7 @@ def test_remat_policies_keep_what_they_say(step):
         def pull_back(state, batch):
             model = step.model(state)
             context = model.context(batch, None, "auto")
-            hidden = model.first(batch, jnp.float32)
+            hidden = model.first(batch, context, jnp.float32)
             return jax.vjp(lambda b, x: run_blocks(b, x, context, config), model.blocks, hidden)[1]
 
         small, large = (

@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from kernels_pallas.cross_entropy import cross_entropy, portable
+from kernels_pallas.cross_entropy import cross_entropy, portable, token_losses
 
 WORDS = 37
 
@@ -29,12 +29,17 @@ def by_hand(hidden, table, targets, weights):
     return weights @ losses, dlogits @ table[:WORDS], dtable, losses
 
 
+def weighted_token_losses(hidden, table, targets, weights, **options):
+    return weights @ token_losses(hidden, table, targets, **options)
+
+
+@pytest.mark.parametrize("kernel", [cross_entropy, weighted_token_losses])
 @pytest.mark.parametrize("shards", [1, 4])
 @pytest.mark.parametrize("backend", ["portable", "reference"])
-def test_loss_and_gradients_match_float64(backend, shards, monkeypatch):
+def test_loss_and_gradients_match_float64(backend, shards, kernel, monkeypatch):
     """The chunks do not divide the tokens, and of 4 shards the last is all padding."""
     monkeypatch.setattr(portable, "chunk_tokens", lambda rows: 16)
-    loss = partial(cross_entropy, vocab_size=WORDS, backend=backend)
+    loss = partial(kernel, vocab_size=WORDS, backend=backend)
     if shards > 1:
         loss = jax.shard_map(
             partial(loss, vocab_axis="v"),
@@ -59,7 +64,8 @@ def test_a_target_outside_the_vocabulary_is_nan_unless_its_weight_is_zero():
         assert ignored == loss(jnp.array([0, 1]), jnp.array([1.0, 0.0]))
 
 
-def test_all_logits_are_never_held():
+@pytest.mark.parametrize("kernel", [cross_entropy, weighted_token_losses])
+def test_all_logits_are_never_held(kernel):
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands(2**15, 2**15)]
-    compiled = jax.jit(jax.grad(cross_entropy, (0, 1))).lower(*shapes).compile()
+    compiled = jax.jit(jax.grad(kernel, (0, 1))).lower(*shapes).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**30 * 4 / 20

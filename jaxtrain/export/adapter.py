@@ -1,0 +1,83 @@
+"""LoRA's adapters alone, as PEFT stores them."""
+
+import re
+
+import numpy as np
+
+from jaxtrain import assets
+from jaxtrain.errors import UserError
+from jaxtrain.export.files import cast, new_folder, save_tensors
+from jaxtrain.export.model import copy_assets
+from jaxtrain.export.source import Source
+from jaxtrain.hub import Repository
+from jaxtrain.models.hf.mapping import Tensor
+from jaxtrain.models.lora import is_adapter
+from jaxtrain.models.pretrained import read_config
+from jaxtrain.saved import SavedModel
+
+_CONFIG = "adapter_config.json"
+
+
+def export_adapter(saved: SavedModel, out: str, dtype: str | None) -> str:
+    """Returns the dtype that was written, which by default is float32."""
+    source, model, lora = Source(saved), saved.config.model, saved.config.lora
+    if lora is None:
+        raise UserError(f"{saved.name} was not trained with lora; leave out --adapter")
+    base, dtype = _base(source), dtype or "float32"
+    adapters, tensors, ranks = source.adapters(source.shapes.weights), {}, {}
+    for tensor in source.tensors:
+        if any(part in adapters for part in tensor.parts):
+            module, factors = tensor.name.removesuffix(".weight"), _factors(tensor, adapters)
+            ranks[module] = len(factors[0])
+            for letter, values in zip("AB", factors, strict=True):
+                name = f"base_model.model.{module}.lora_{letter}.weight"
+                tensors[name] = cast(name, values, dtype)
+    wider = {re.escape(module): rank for module, rank in ranks.items() if rank != lora.rank}
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.id,
+        "revision": base.revision,
+        "target_modules": [*ranks],
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "rank_pattern": wider,
+        "alpha_pattern": {module: rank * lora.scale for module, rank in wider.items()},
+        "fan_in_fan_out": not model.hf.is_transposed,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    with new_folder(out, last=_CONFIG) as folder:
+        copy_assets(source, folder)
+        save_tensors(folder / "adapter_model.safetensors", tensors)
+        assets.write_json(folder / _CONFIG, settings)
+    return dtype
+
+
+def _factors(tensor: Tensor, adapters: dict) -> tuple[np.ndarray, np.ndarray]:
+    """`[rank, inputs]` and `[outputs, rank]`. Fused parts' adapters lie side by side in one."""
+    found = {part: adapters[part] for part in tensor.parts if part in adapters}
+    rows = [
+        tensor.fuse([b if other == part else np.zeros_like(b) for other in tensor.parts])
+        for part, (_, b) in found.items()
+    ]
+    b = np.concatenate(rows).T
+    is_table = tensor.parts[0].endswith(".table")
+    return np.concatenate([a.T for a, _ in found.values()]), b[: tensor.shape[0]] if is_table else b
+
+
+def _base(source: Source) -> Repository:
+    """The model that the adapters belong on. It must be all that they were trained with."""
+    model, advice = source.saved.config.model, "export it merged, without --adapter"
+    if model.pretrained is None:
+        raise UserError(f"{source.saved.name} has no model.pretrained to adapt; {advice}")
+    if whole := [name for name in source.shapes.params if not is_adapter(name)]:
+        raise UserError(f"{whole[0]} was trained too, which an adapter cannot hold; {advice}")
+    if "vision_config" in model.ignore:
+        raise UserError(f"only the text part of {model.pretrained} was loaded; {advice}")
+    for key, value in read_config(model.pretrained, model.ignore):
+        is_training_only = key in ("pretrained", "ignore", "padding_token") or "dropout" in key
+        if not is_training_only and getattr(model, key) != value:
+            raise UserError(f"model.{key} differs from that of {model.pretrained}; {advice}")
+    return Repository(model.pretrained)

@@ -1,0 +1,55 @@
+"""The output folder, and the tensors' files in it."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from jaxtrain.errors import RunError, UserError
+from jaxtrain.files import commit, explain_os_errors, user_path
+
+
+@contextmanager
+def new_folder(name: str, last: str) -> Iterator[Path]:
+    """A place for files, which move to the folder `name` once all are whole.
+
+    The file named `last`, by which readers know a model, moves after the others.
+    """
+    if "://" in name:
+        raise UserError(f"{name} is a URL; export to a folder, and upload that")
+    folder = user_path(name)
+    staging = folder / ".partial"
+    with explain_os_errors(f"export to {name}", UserError):
+        folder.mkdir(parents=True, exist_ok=True)
+        if {*folder.iterdir()} - {staging}:
+            raise UserError(f"{name} is not empty; name a new folder, or delete what is in it")
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
+    try:
+        with explain_os_errors(f"export to {name}"):
+            yield staging
+            for path in sorted(staging.iterdir(), key=lambda path: path.name == last):
+                commit(path, folder / path.name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def cast(name: str, values: np.ndarray, dtype: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        narrow = np.ascontiguousarray(values, jnp.dtype(dtype))
+    if not np.isfinite(narrow).all():
+        raise UserError(f"{name} has values that {dtype} cannot hold; use --dtype float32")
+    return narrow
+
+
+def save_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise RunError(f"cannot write {path}: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library leaves it private.

@@ -1,0 +1,75 @@
+"""A whole model, with any adapters merged into it."""
+
+import json
+import math
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax.numpy as jnp
+
+from jaxtrain import assets
+from jaxtrain.data.tokenizers import load_tokenizer
+from jaxtrain.export.files import cast, new_folder, save_tensors
+from jaxtrain.export.source import Source
+from jaxtrain.models.hf.mapping import Tensor
+from jaxtrain.models.hf.weights import INDEX, SINGLE
+from jaxtrain.saved import SavedModel
+
+SHARD_WEIGHTS = 2**29
+"""The most in one file, unless one tensor has more. The host holds one file at a time."""
+
+
+def export_model(saved: SavedModel, out: str, dtype: str | None) -> str:
+    """Returns the dtype that was written: by default, that of the model that was started from."""
+    source, model = Source(saved), saved.config.model
+    with new_folder(out, last=assets.CONFIG) as folder:
+        carried = copy_assets(source, folder)
+        dtype = dtype or carried["dtype"]
+        shards, places = _shards(source.tensors), {}
+        for number, shard in enumerate(shards, 1):
+            file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
+            _write_shard(folder / file, source, shard, dtype)
+            places |= {tensor.name: file for tensor in shard}
+        if shards[1:]:
+            size = sum(math.prod(t.shape) for t in source.tensors) * jnp.dtype(dtype).itemsize
+            index = {"metadata": {"total_size": size}, "weight_map": places}
+            assets.write_json(folder / INDEX, index)
+        dtypes = {"dtype": dtype, "torch_dtype": dtype}
+        assets.write_json(folder / assets.CONFIG, carried | model.hf.write(model) | dtypes)
+    return dtype
+
+
+def copy_assets(source: Source, folder: Path) -> dict:
+    """Writes the tokenizer and the generation config, and returns what `config.json` carries."""
+    saved = source.saved
+    if saved.run:
+        for path in saved.run.assets.iterdir():
+            shutil.copyfile(path, folder / path.name)
+    else:
+        assert source.published is not None
+        data = saved.config.data
+        if tokenizer := load_tokenizer(data) if data.tokenizer else None:
+            tokenizer.save(folder)
+        assets.write_settings(folder, saved.config.model, tokenizer, source.published.dtype)
+    carried = json.loads((folder / assets.CONFIG).read_bytes())
+    (folder / assets.CONFIG).unlink()
+    return dict(carried)
+
+
+def _shards(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    shards: list[list[Tensor]] = []
+    room = 0
+    for tensor in tensors:
+        if (size := math.prod(tensor.shape)) > room:
+            shards.append([])
+            room = SHARD_WEIGHTS
+        shards[-1].append(tensor)
+        room -= size
+    return shards
+
+
+def _write_shard(path: Path, source: Source, shard: Sequence[Tensor], dtype: str) -> None:
+    weights = source.merged(shard)
+    parts = ((tensor, {name: weights.pop(name) for name in tensor.parts}) for tensor in shard)
+    save_tensors(path, {t.name: cast(t.name, t.join(values), dtype) for t, values in parts})

@@ -1,0 +1,46 @@
+"""The weights to export, read onto the host a few at a time."""
+
+from collections.abc import Collection, Sequence
+
+import jax
+import numpy as np
+
+from jaxtrain.build import build_blueprint
+from jaxtrain.models.hf.mapping import Tensor
+from jaxtrain.models.hf.weights import PretrainedWeights
+from jaxtrain.parallel.mesh import MeshConfig
+from jaxtrain.saved import SavedModel
+
+
+class Source:
+    def __init__(self, saved: SavedModel) -> None:
+        self.saved, model = saved, saved.config.model
+        self.shapes = build_blueprint(saved.config, MeshConfig().build(jax.devices()[:1])).shapes
+        self.tensors = model.hf.tensors(model, self.shapes.weights)
+        self.published = None if saved.run else PretrainedWeights(model, self.shapes.weights)
+
+    def merged(self, tensors: Sequence[Tensor]) -> dict[str, np.ndarray]:
+        """The weights in these tensors, with their adapters' changes added."""
+        if self.published:
+            return {k: v for tensor in tensors for k, v in self.published.read(tensor).items()}
+        names = [name for tensor in tensors for name in tensor.parts]
+        weights, lora = self.read(names), self.saved.config.lora
+        for name, (a, b) in self.adapters(names).items():
+            assert lora is not None
+            change = np.float32(lora.scale) * a @ b
+            weights[name] = weights[name] + (change.T if name.endswith(".table") else change)
+        return weights
+
+    def adapters(self, names: Collection[str]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """For those of the weights that have one, `[inputs, rank]` and `[rank, outputs]`."""
+        stems = {n: f"{n.rpartition('.')[0]}.adapter" for n in names if not n.endswith(".bias")}
+        stems = {name: stem for name, stem in stems.items() if f"{stem}.a" in self.shapes.weights}
+        found = self.read([f"{stem}.{factor}" for stem in stems.values() for factor in "ab"])
+        return {name: (found[f"{stem}.a"], found[f"{stem}.b"]) for name, stem in stems.items()}
+
+    def read(self, names: Collection[str]) -> dict:
+        params, frozen = (
+            {k: jax.ShapeDtypeStruct(part[k].shape, part[k].dtype) for k in names if k in part}
+            for part in (self.shapes.params, self.shapes.frozen)
+        )
+        return self.saved.state(self.shapes._replace(params=params, frozen=frozen)).weights

@@ -1,0 +1,1 @@
+"""The commands that use a saved model."""

@@ -1,0 +1,84 @@
+"""`jaxtrain generate`."""
+
+import itertools
+import json
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+
+import jax
+
+from jaxtrain.assets import stop_ids
+from jaxtrain.build import build_blueprint
+from jaxtrain.data.tokenizers import load_tokenizer
+from jaxtrain.errors import UserError, printable
+from jaxtrain.generate.config import Sampling
+from jaxtrain.generate.decoding import Generator
+from jaxtrain.generate.text import Writer
+from jaxtrain.parallel import hosts
+from jaxtrain.saved import SavedModel
+
+log = logging.getLogger(__name__)
+
+KEYS = ("mesh.*", "train.dtype", "data.tokenizer", "data.eos_token", "data.chat_template")
+
+
+def open_writer(saved: SavedModel, sampling: Sampling) -> Writer:
+    config, mesh = saved.config, saved.mesh(is_for_decoding=True)
+    if config.data.tokenizer is None:
+        raise UserError(f"{saved.name} has no tokenizer.json; name one with data.tokenizer=PATH")
+    tokenizer = load_tokenizer(config.data)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        config.model.check_mesh()
+    blueprint = build_blueprint(config, mesh)
+    model = blueprint.model(hosts.together(lambda: saved.state(blueprint.shapes)).weights)
+    generator = Generator(model, mesh, config.train.dtype)
+    return Writer(generator, tokenizer, stop_ids(saved.assets, tokenizer), sampling)
+
+
+def print_completions(
+    writer: Writer,
+    prompts: Sequence[str],
+    history: list[dict[str, str]] | None,
+    batch_size: int = 1,
+    as_json: bool = False,
+) -> None:
+    """Prints each prompt with what follows it or, given a `history`, the reply alone."""
+    encoded = [writer.encode(prompt, history) for prompt in prompts]
+    if len(prompts) == jax.process_count() == 1 and not as_json:
+        pieces = writer.stream(encoded[0])
+        first = next(pieces)  # Or a refusal would follow the prompt.
+        show(itertools.chain(prompts if history is None else (), [first], pieces))
+        return
+    for index, result in enumerate(writer.complete(encoded, batch_size)):
+        if hosts.is_primary() and as_json:
+            print(json.dumps({"prompt": prompts[index], **result}), flush=True)
+        elif hosts.is_primary():
+            show(["\n" * bool(index), prompts[index] * (history is None), result["completion"]])
+
+
+def converse(writer: Writer, history: list[dict[str, str]]) -> None:
+    """Answers each line of standard input."""
+    if jax.process_count() > 1:
+        raise UserError("a conversation needs one process; give --prompt")
+    if is_typed := sys.stdin.isatty():
+        log.info("Type a message and Enter; Ctrl-D ends the conversation.")
+    while True:
+        print("> " * is_typed, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if said := line.strip():
+            reply = show(writer.stream(writer.encode(said, history), turn=len(history)))
+            history.append({"role": "user", "content": said})
+            history.append({"role": "assistant", "content": reply})
+
+
+def show(pieces: Iterable[str]) -> str:
+    """Prints a text as it comes, and returns it. It cannot send commands to a terminal."""
+    text = ""
+    for piece in pieces:
+        safe = "\t".join(map(printable, piece.split("\t"))) if sys.stdout.isatty() else piece
+        print(safe, end="", flush=True)
+        text += piece
+    print()
+    return text
