@@ -1,0 +1,46 @@
+"""Tells a file's format from its name."""
+
+from pathlib import Path
+
+from jaxtrain.data.readers.megatron import is_megatron
+from jaxtrain.errors import UserError
+
+_BINARY = {".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".feather": "arrow"}
+_TEXTUAL = {
+    **dict.fromkeys((".txt", ".md", ".rst"), "text"),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+}
+_CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+# Any other suffix is plain text, which these are known not to be.
+_REFUSED = {".npy", ".npz", ".pdf", ".xls", ".xlsx", ".bz2", ".xz", ".zip", ".tar", ".tgz", ".7z"}
+
+READABLE = "text, JSON, JSONL, CSV, TSV, Parquet, Arrow or Megatron"
+
+
+def format_of(path: Path) -> str:
+    """What, beside its bytes, decides how a file is read: "parquet", "json" or "csv+gzip"."""
+    if is_megatron(path):
+        return "megatron"
+    suffix, codec = _suffix(path), codec_of(path)
+    if codec and suffix in (*_BINARY, *_CODECS, ".bin", ".idx"):
+        raise UserError(f"{path}: a compressed {suffix} file cannot be read; decompress it")
+    if suffix in _REFUSED:
+        raise UserError(f"{path}: {suffix} files cannot be read; convert it to {READABLE}")
+    return _BINARY.get(suffix) or _TEXTUAL.get(suffix, "text") + (f"+{codec}" if codec else "")
+
+
+def codec_of(path: Path) -> str | None:
+    return _CODECS.get(path.suffix.lower())
+
+
+def has_data_suffix(path: Path) -> bool:
+    """Whether a file is data even if nobody named it. Many a .bin is not Megatron's."""
+    if path.suffix == ".bin":
+        return path.with_suffix(".idx").exists()
+    return path.suffix == ".idx" or _suffix(path) in _TEXTUAL or _suffix(path) in _BINARY
+
+
+def _suffix(path: Path) -> str:
+    return (Path(path.stem) if codec_of(path) else path).suffix.lower()

@@ -1,0 +1,200 @@
+"""Builds an example from each shape of record. The fields have our names by now."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxtrain.data.examples import (
+    IGNORED,
+    Completion,
+    Conversation,
+    Document,
+    Example,
+    Message,
+    Preference,
+    Tokens,
+)
+from jaxtrain.data.readers.decoding import CHUNK_CHARS
+from jaxtrain.data.readers.messages import expected, listed, messages_of, string, tools_of
+from jaxtrain.errors import UserError
+
+Fields = dict[str, Any]
+
+# How Anthropic's HH-RLHF pairs spell a whole dialogue as one string.
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
+
+
+class Shape(NamedTuple):
+    build: Callable[[Fields], Example]
+    needs: tuple[str, ...]
+    takes: tuple[str, ...] = ()
+
+
+def _document(fields: Fields) -> Document:
+    text = string(fields["text"], '"text"')
+    if len(text) <= CHUNK_CHARS:
+        return Document((text,))
+    return Document(text[i : i + CHUNK_CHARS] for i in range(0, len(text), CHUNK_CHARS))
+
+
+def _completion(fields: Fields) -> Completion | Conversation:
+    prompt, completion = fields["prompt"], fields["completion"]
+    if isinstance(prompt, str) and isinstance(completion, str):
+        if fields.get("system") or tools_of(fields.get("tools")):
+            raise UserError(
+                'a plain "prompt" and "completion" have no place for "system" or "tools"; to read '
+                "them as a chat, set data.columns: {instruction: prompt, output: completion}"
+            )
+        return Completion(prompt, completion)
+    context = [
+        turn | {"weight": 0} if turn["role"] == "assistant" else turn
+        for turn in _turns(fields, "prompt", "user")
+    ]
+    return _conversation(fields, context + _turns(fields, "completion", "assistant"))
+
+
+def _chat(fields: Fields) -> Conversation:
+    return _conversation(fields, messages_of(fields["messages"], '"messages"'))
+
+
+def _alpaca(fields: Fields) -> Conversation:
+    string(fields["instruction"], '"instruction"')
+    turns = _history(fields) + _question(fields, "instruction")
+    return _conversation(fields, turns + _turns(fields, "output", "assistant"))
+
+
+def _preference(fields: Fields) -> Preference:
+    prompt = _history(fields)
+    if fields.get("messages"):
+        prompt += messages_of(fields["messages"], '"messages"')
+    elif fields.get("prompt") and not isinstance(fields["prompt"], str):
+        prompt += messages_of(fields["prompt"], '"prompt"')
+    elif any(fields.get(name) for name in ("instruction", "prompt", "input")):
+        prompt += _question(fields, "instruction" if fields.get("instruction") else "prompt")
+    sides = [
+        _turns(fields, name, "assistant") if prompt else _dialogue(fields, name)
+        for name in ("chosen", "rejected")
+    ]
+    if all(side[0]["role"] == "assistant" for side in sides):
+        if not prompt or prompt[-1]["role"] == "assistant":
+            raise UserError(
+                '"chosen" and "rejected" are replies, but no question comes before them; add a '
+                '"prompt" that ends with the user\'s turn, or name its column in data.columns'
+            )
+        sides = [prompt + side for side in sides]
+    elif sides[0][0] != sides[1][0]:
+        raise UserError('"chosen" and "rejected" must both be replies, or start with the same turn')
+    elif all(turn["role"] == "system" for turn in prompt) and sides[0][0]["role"] != "system":
+        sides = [prompt + side for side in sides]
+    elif not {t["content"].strip() for t in prompt} <= {t["content"].strip() for t in sides[0]}:
+        raise UserError('"chosen" starts with another prompt than the record\'s own; keep one')
+    return Preference(*(_conversation(fields, side) for side in sides))
+
+
+def _dialogue(fields: Fields, name: str) -> list[Message]:
+    """One side of a pair that has no prompt beside it."""
+    if isinstance(text := fields[name], str) and _SPEAKER.match(text):
+        parts = _SPEAKER.split(text)
+        turns = zip(parts[1::2], parts[2::2], strict=True)
+        return messages_of([{"role": role, "content": said} for role, said in turns], f'"{name}"')
+    return _turns(fields, name, "assistant")
+
+
+def _turns(fields: Fields, name: str, role: str) -> list[Message]:
+    if isinstance(value := fields[name], str):
+        return [{"role": role, "content": value}]
+    if not isinstance(value, list | dict):
+        raise expected(f'"{name}"', "a string or messages", value)
+    return messages_of(value, f'"{name}"')
+
+
+def _question(fields: Fields, name: str) -> list[Message]:
+    parts = [_optional(fields, name), _optional(fields, "input")]
+    return [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
+
+
+def _optional(fields: Fields, name: str) -> str:
+    return "" if fields.get(name) is None else string(fields[name], f'"{name}"')
+
+
+def _history(fields: Fields) -> list[Message]:
+    pairs = listed(fields.get("history"), '"history"')
+    if not (isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)):
+        raise expected('"history"', "a list of [question, answer] pairs", pairs)
+    return [
+        {"role": role, "content": string(text, 'a turn of "history"')}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _conversation(fields: Fields, turns: list[Message]) -> Conversation:
+    if system := _optional(fields, "system"):
+        if turns[0]["role"] != "system":
+            turns = [{"role": "system", "content": system}, *turns]
+        elif turns[0]["content"].strip() != system.strip():
+            raise UserError('"system" differs from the system turn in the messages; keep one')
+    return Conversation(turns, tools_of(fields.get("tools")))
+
+
+def _tokens(fields: Fields) -> Tokens:
+    if fields["input_ids"] is None:
+        raise expected('"input_ids"', "a list of integers", None)
+    ids = _integers(fields["input_ids"], '"input_ids"')
+    labels, mask, positions = (
+        _beside(ids, fields.get(name), f'"{name}"')
+        for name in ("labels", "attention_mask", "position_ids")
+    )
+    real = slice(None)
+    if mask is not None:
+        kept = np.flatnonzero(mask)
+        real = slice(kept[0], kept[-1] + 1) if len(kept) else slice(0)
+        if np.any(mask[real] != 1):
+            raise expected('"attention_mask"', "ones, with zeros only at the ends", mask.tolist())
+    if positions is not None and np.any(np.diff(positions[real]) != 1):
+        raise UserError('"position_ids" do not count up by one; give each document its own record')
+    ids, labels = ids[real], None if labels is None else labels[real]
+    if np.any(ids < 0):
+        raise expected('"input_ids"', "0 or more", int(ids.min()))
+    if labels is not None and len(bad := labels[(labels < 0) & (labels != IGNORED)]):
+        raise expected('"labels"', f"token ids, or {IGNORED} to train on nothing", int(bad[0]))
+    return Tokens(ids, labels)
+
+
+def _beside(ids: np.ndarray, value: Any, name: str) -> np.ndarray | None:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return None
+    if len(found := _integers(value, name)) != len(ids):
+        raise UserError(f'{name} must be as long as "input_ids" ({len(ids)}); found {len(found)}')
+    return found
+
+
+def _integers(value: Any, name: str) -> np.ndarray:
+    value = listed(value, name)
+    # NumPy alone would take true for 1. Only a mask may be spelt so.
+    kinds = {int, bool} if "mask" in name else {int}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        return value.astype(np.int64)
+    if not (isinstance(value, list) and kinds.issuperset(map(type, value))):
+        raise expected(name, "a list of integers", value)
+    try:
+        return np.array(value, np.int64)
+    except OverflowError:
+        raise expected(name, "a list of integers below 2^63", value) from None
+
+
+_CHAT = ("system", "tools")
+PROMPTS = ("messages", "instruction", "prompt")
+TEXT = Shape(_document, ("text",))
+PAIR = Shape(_preference, ("chosen", "rejected"), (*PROMPTS, "input", "history", *_CHAT))
+SHAPES = (
+    PAIR,
+    Shape(_tokens, ("input_ids",), ("labels", "attention_mask", "position_ids")),
+    Shape(_chat, ("messages",), _CHAT),
+    Shape(_alpaca, ("instruction", "output"), ("input", "history", *_CHAT)),
+    Shape(_completion, ("prompt", "completion"), _CHAT),
+    TEXT,
+)
+"""In order of precedence: a record that fits two has mostly had the later made from the earlier."""
