@@ -26,7 +26,7 @@ train: {steps: 20000, batch_size: 64, microbatches: 8}
 - Paths, other than `extends`, are relative to the working directory.
 - `1e-4` is a number and `1e5` can be a count. A date is text.
 - An unknown key, a key that is given twice and a value of the wrong type are errors.
-- A file may have 1 MiB, and 100,000 values once its aliases are expanded.
+- A file may have 1 MiB, and 100,000 values in 32 levels once its aliases are expanded.
 - Where a section has variants, the first is the default.
 """
 

@@ -4,6 +4,7 @@
 error, where YAML would keep the last.
 """
 
+import itertools
 import re
 from typing import Any
 
@@ -13,13 +14,25 @@ from jaxtrain.errors import UserError
 
 MAX_BYTES = 2**20
 MAX_VALUES = 10**5
+MAX_NESTING = 32
 
 _TAG = "tag:yaml.org,2002:"
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$", re.ASCII)
+_TOO_DEEP = f"nested too deeply; a config may have {MAX_NESTING} levels"
 _KEPT = {f"{_TAG}{name}" for name in ("bool", "null", "merge")}
 
 
 class _Loader(yaml.SafeLoader):
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self._depth >= MAX_NESTING and self.check_event(yaml.CollectionStartEvent):
+            raise yaml.MarkedYAMLError(None, None, _TOO_DEEP, self.peek_event().start_mark)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
@@ -67,8 +80,6 @@ def parse(source: str | bytes, where: str) -> Any:
         raise UserError(f"{where}{line}: {cause}") from None
     except yaml.reader.ReaderError as error:
         raise UserError(f"{where} is not UTF-8 text: {error.reason} at {error.position}") from None
-    except RecursionError:
-        raise UserError(f"{where} is nested too deeply to be a config") from None
     except (ValueError, KeyError, AttributeError) as error:
         raise UserError(f"{where} has a value that cannot be read: {error!s:.100}") from None
 
@@ -78,13 +89,17 @@ def dump(tree: Any) -> str:
 
 
 def _check_size(root: Any, where: str) -> None:
-    """Aliases let a small file stand for a huge or an endless tree."""
-    waiting = [root]
+    """Aliases let a small file stand for a huge, a deep or an endless tree."""
+    waiting = [(root, 0)]
     for _ in range(MAX_VALUES):
         if not waiting or len(waiting) > MAX_VALUES:
             break
-        node = waiting.pop()
-        children = node if isinstance(node, tuple) else getattr(node, "value", "")
-        waiting += [] if isinstance(children, str) else children
+        node, depth = waiting.pop()
+        if isinstance(node, yaml.CollectionNode):
+            if depth >= MAX_NESTING:
+                raise UserError(f"{where} is {_TOO_DEEP} once aliases are expanded")
+            is_mapping = isinstance(node, yaml.MappingNode)
+            children = itertools.chain(*node.value) if is_mapping else node.value
+            waiting += [(child, depth + 1) for child in children]
     if waiting:
         raise UserError(f"{where} has more than {MAX_VALUES:,} values once aliases are expanded")
