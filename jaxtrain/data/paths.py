@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 
 # Prose that describes a data set when it lies beside records, and may be the data when it does not.
 _NOTES = re.compile(
-    r"(readme|licen[cs]es?|copying|notice|changelog|citation|sources|data_?card|\w*sums?)"
-    r"([._-].*)?|.*\.(md|rst|ya?ml|py)",
+    r"(readme|licen[cs]es?|copying|notice|changelog|citation|sources|data(set)?[_-]?card"
+    r"|(md5|sha\d+|check)sums?)([._-].*)?|.*\.(ya?ml|py)",
     re.I,
 )
 _METADATA = re.compile(

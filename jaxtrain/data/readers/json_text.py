@@ -18,6 +18,7 @@ _SPACE = re.compile("[ \t\r\n\f\v\xa0\ufeff]*")
 # A value that is merely cut off fails this near the end at most, unless it is in a string.
 _LONGEST_WORD = len("\\ud83d\\ude00")
 _CONTAINERS = frozenset((dict, list))
+_FORMS = "write one array of objects, or one object on each line"
 _TOO_DEEP = f"the JSON is nested too deeply; it may have {MAX_NESTING} levels"
 
 
@@ -41,7 +42,7 @@ def read_records(path: Path) -> Iterator[tuple[str, Any]]:
             where = f"{cursor.where()}, record {count}"
             yield where, cursor.value(where)
         cursor.take("]", "the end of the array")
-        cursor.take("", "one array, or one object on each line, and nothing after the array")
+        cursor.take("", "nothing after the array")
 
 
 def parse(text: str, name: str) -> Any:
@@ -94,7 +95,7 @@ class _Cursor:
                 is_near_end = error.pos >= len(self._text) - _LONGEST_WORD
                 is_cut = is_near_end or error.msg.startswith("Unterminated string")
                 if not (is_cut and self._read_on(where)):
-                    raise UserError(f"{where}: not JSON ({self._cause(error)})") from None
+                    raise UserError(f"{where}: not JSON ({self._cause(error)}); {_FORMS}") from None
             except UserError as error:
                 raise UserError(f"{where}: {error}") from None
         if end - self._at > decoding.MAX_RECORD_CHARS:
@@ -122,7 +123,9 @@ class _Cursor:
 
     def _cause(self, error: json.JSONDecodeError) -> str:
         line = self._line + self._text.count("\n", self._at, error.pos)
-        return f"{error.msg.removesuffix(' at')} at line {line}, column {self._column(error.pos)}"
+        place = f"line {line}, column {self._column(error.pos)}"
+        found = self._text[error.pos : error.pos + 20]
+        return f"{error.msg.removesuffix(' at')} at {place}" + (f": {found!r}" if found else "")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -101,7 +101,9 @@ def _message(value: Any) -> Message:
         calls, content = [*calls, *_items(content, "a function call")], None
     if role == "tool" and _is_structured_result(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    message = {"role": role, "content": "" if calls and content is None else _text(content)}
+    if content is None and not calls:
+        raise UserError('its "content" (or "value") is missing or null; give it a text')
+    message: Message = {"role": role, "content": "" if content is None else _text(content)}
     if calls:
         if role != "assistant":
             raise UserError(f"only an assistant can call tools; found the role {said}")

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.data.examples import Example, Located, Tokens
+import numpy as np
+
+from jaxtrain.data.examples import Located
 from jaxtrain.data.readers import json_text
 from jaxtrain.data.readers.decoding import first_surrogate
 from jaxtrain.data.readers.messages import MEDIA
-from jaxtrain.data.readers.shapes import PAIR, PROMPTS, SHAPES, TEXT, Fields, Shape
+from jaxtrain.data.readers.shapes import PAIR, PROMPTS, SHAPES, TEXT, TOKENS, Fields, Shape
 from jaxtrain.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
@@ -35,10 +37,12 @@ _DECISIVE = {
     *("loss_mask", "completion_mask", "assistant_masks", "seq_lengths"),
 }
 _KNOWN = {*_DECISIVE, *(name for shape in SHAPES for name in shape.needs + shape.takes)}
+_TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected")
 _MESSAGES_IN_A_CELL = re.compile(
     r"""\s*(\[\s*)?\{.*?["'](role|from)["']:\s*["'](system|user|human|assistant|gpt)["']""",
     re.I | re.S,
 )
+_all_text = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class Recogniser:
@@ -65,7 +69,8 @@ class Recogniser:
             try:
                 shape, fields = self._recognise(record)
                 example = shape.build(fields)
-                _check_characters(fields["text"] if shape is TEXT else example)
+                if shape is not TOKENS:
+                    _check_characters(fields["text"] if shape is TEXT else _all_text(example))
             except UserError as error:
                 raise UserError(f"{where}: {error}") from None
             is_blank = is_blank and shape is TEXT and not fields["text"].strip()
@@ -106,29 +111,29 @@ class Recogniser:
         # Null stands for absent. If nothing fits then, the shape's builder says what is null.
         fits = self._fitting({name for name, value in fields.items() if value is not None})
         if not (fits := fits or self._fitting(set(fields))):
-            raise self._unrecognised(record)
+            raise self._unrecognised([*record])
         shape = next(filter(self._is_named, fits), fits[0])
-        read = {name: fields[name] for name in shape.needs + shape.takes if name in fields}
+        read = {
+            name: value if shape is TOKENS else self._as_json(value, name)
+            for name, value in fields.items()
+            if name in shape.needs or name in shape.takes
+        }
         if shape is PAIR:
             self._keep_one_prompt(read)
-        for name in fields:
-            if name in read or not _says_something(name, fields[name]):
-                continue
-            # What belongs to another whole shape repeats this one, and beside a text it is a note.
-            is_repeat = any(name in other.needs + other.takes for other in fits)
-            if name in _DECISIVE and not (is_repeat or shape is TEXT or self._is_named(shape)):
-                named = ", ".join(f"{name}: {keys[name][0]}" for name in shape.needs)
-                raise UserError(
-                    f"{keys[name][0]!r} changes what the record means, but would not be read; "
-                    "name it in data.columns or remove it, or to train without it set "
-                    f"data.columns: {{{named}}}"
-                )
-            self._unread[keys[name][0]] = None
-        if self._has_only_text:
-            for name in ("prompt", "completion", "chosen", "rejected"):
-                if _MESSAGES_IN_A_CELL.match(read.get(name, "")):
-                    read[name] = json_text.parse(read[name], f'"{name}"')
+        for name, value in fields.items():
+            if name not in read and _says_something(name, value):
+                # What another whole shape takes repeats this one; beside a text it is a note.
+                is_repeat = any(name in other.needs + other.takes for other in fits)
+                if name in _DECISIVE and not (is_repeat or shape is TEXT or self._is_named(shape)):
+                    raise _would_be_lost(keys[name][0], {n: keys[n][0] for n in shape.needs})
+                self._unread[keys[name][0]] = None
         return shape, read
+
+    def _as_json(self, value: Any, name: str) -> Any:
+        """What a JSON file would have in place of a table's value."""
+        if self._has_only_text and name in _TEXT_OR_MESSAGES and _MESSAGES_IN_A_CELL.match(value):
+            return json_text.parse(value, f'"{name}"')
+        return value.tolist() if isinstance(value, np.ndarray) else value
 
     def _fitting(self, names: set[str]) -> list[Shape]:
         return [
@@ -151,18 +156,27 @@ class Recogniser:
         if fields.get("input") and (fields.get("messages") or type(fields.get("prompt")) is list):
             raise UserError('"input" has no place beside a prompt of messages; move it into them')
 
-    def _unrecognised(self, record: dict[str, Any]) -> UserError:
-        found = f"found the keys {[*record]!r:.300}"
+    def _unrecognised(self, keys: list[str]) -> UserError:
+        found = "the first row names the columns" if self._has_only_text else "found the keys"
         shapes = "; ".join(" and ".join(shape.needs) for shape in reversed(SHAPES))
         if self._columns:
-            named = ", ".join(f"{name}: {key}" for name, key in self._columns.items())
-            return UserError(f"with data.columns: {{{named}}}, expected one of: {shapes}; {found}")
-        names = ("text",) if len(record) == 1 else ("prompt", "completion")
-        keys = [*record][-2:] or ["question", "answer"]
-        example = ", ".join(f"{name}: {key:.40}" for name, key in zip(names, keys, strict=True))
-        return UserError(
-            f"expected one of: {shapes}; {found}. Name yours, as in data.columns: {{{example}}}"
-        )
+            fix = f"Correct {_setting(self._columns)}"
+        else:
+            names = ("text",) if len(keys) == 1 else ("prompt", "completion")
+            example = dict(zip(names, keys[-2:] or ["question", "answer"], strict=True))
+            fix = f"Name yours, as in {_setting(example)}"
+        return UserError(f"{found} {keys!r:.300}; expected one of: {shapes}. {fix}")
+
+
+def _would_be_lost(key: str, needed: Mapping[str, str]) -> UserError:
+    return UserError(
+        f"{key!r} changes what the record means, but would not be read; name it in data.columns, "
+        f"or to train without it set {_setting(needed)}"
+    )
+
+
+def _setting(columns: Mapping[str, str]) -> str:
+    return f"data.columns: {{{', '.join(f'{name}: {key:.40}' for name, key in columns.items())}}}"
 
 
 def _plain(key: str) -> str:
@@ -179,16 +193,11 @@ def _only_value(record: dict[str, Any], keys: list[str], name: str) -> Any:
 def _says_something(name: str, value: Any) -> bool:
     if name == "label":
         # Unpaired preference data marks a reply to avoid so. Any other label is a note.
-        return str(value).lower() == "false"
+        return str(value).lower() in ("false", "0")
     return value is not None and not (isinstance(value, str | list) and len(value) == 0)
 
 
-def _check_characters(content: str | Example) -> None:
+def _check_characters(text: str) -> None:
     """JSON can spell half of a character, which no tokenizer takes."""
-    if not isinstance(content, Tokens):
-        text = content if isinstance(content, str) else _AS_TEXT(content)
-        if (at := first_surrogate(text)) is not None:
-            raise UserError(f"the text has half of a UTF-16 pair, {text[at]!r}; remove it")
-
-
-_AS_TEXT = json.JSONEncoder(ensure_ascii=False, default=str).encode
+    if (at := first_surrogate(text)) is not None:
+        raise UserError(f"the text has half of a UTF-16 pair, {text[at]!r}; remove it")

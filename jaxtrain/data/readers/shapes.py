@@ -188,10 +188,11 @@ def _integers(value: Any, name: str) -> np.ndarray:
 _CHAT = ("system", "tools")
 PROMPTS = ("messages", "instruction", "prompt")
 TEXT = Shape(_document, ("text",))
+TOKENS = Shape(_tokens, ("input_ids",), ("labels", "attention_mask", "position_ids"))
 PAIR = Shape(_preference, ("chosen", "rejected"), (*PROMPTS, "input", "history", *_CHAT))
 SHAPES = (
     PAIR,
-    Shape(_tokens, ("input_ids",), ("labels", "attention_mask", "position_ids")),
+    TOKENS,
     Shape(_chat, ("messages",), _CHAT),
     Shape(_alpaca, ("instruction", "output"), ("input", "history", *_CHAT)),
     Shape(_completion, ("prompt", "completion"), _CHAT),
