@@ -13,6 +13,7 @@ from jaxtrain.errors import UserError
 MAX_NESTING = 64
 
 _BLOCK_CHARS = 2**20
+_LONG_CHARS = 3 * 2**20
 # Files that were joined end to end keep their byte-order marks.
 _SPACE = re.compile("[ \t\r\n\f\v\xa0\ufeff]*")
 # A value that is merely cut off fails this near the end at most, unless it is in a string.
@@ -32,6 +33,7 @@ def read_records(path: Path) -> Iterator[tuple[str, Any]]:
                 yield where, cursor.value(where)
             return
         cursor.take("[", "an array")
+        cursor.is_in_array = True
         count = 0
         while cursor.peek() != "]":
             if count:
@@ -64,6 +66,7 @@ class _Cursor:
         self._file, self._name = file, name
         self._text, self._at, self._line = "", 0, 1
         self._dropped_columns = 0
+        self.is_in_array = False
 
     def where(self) -> str:
         return f"{self._name}, line {self._line}"
@@ -108,13 +111,17 @@ class _Cursor:
         self._at = to
 
     def _read_on(self, where: str) -> bool:
-        """Reads more each time, so that a long record is parsed only a few times."""
+        """Doubles what is held, then jumps to the limit, so that no record is parsed often."""
         held = len(self._text) - self._at
         if (room := decoding.MAX_RECORD_CHARS + 1 - held) <= 0:
             raise decoding.too_long(where)
-        if more := self._file.read(min(max(_BLOCK_CHARS, 7 * held), room)):
+        size = room if held > _LONG_CHARS else min(max(_BLOCK_CHARS, held), room)
+        if more := self._file.read(size):
             self._dropped_columns = self._column(self._at) - 1
             self._text, self._at = self._text[self._at :] + more, 0
+        # A line of JSONL is known to be too long without parsing it, which could take seconds.
+        if held and len(more) == room and not self.is_in_array and "\n" not in self._text:
+            raise decoding.too_long(where)
         return bool(more)
 
     def _column(self, at: int) -> int:

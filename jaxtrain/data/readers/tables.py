@@ -14,6 +14,8 @@ Rows = Iterator[tuple[str, dict[str, Any]]]
 Wanted = Callable[[str], bool]
 """Whether a column of this name can matter."""
 
+MAX_ROW_LINES = 2**20
+
 _DELIMITERS = ",;\t|"
 _BATCH_ROWS = 128
 _ARROW_FILE_START = b"ARROW1"
@@ -47,6 +49,9 @@ def _csv_rows(path: Path, usual: str, wanted: Wanted) -> Iterator[tuple[str, lis
             lines_read, size = lines_read + 1, size + len(line)
             if size > decoding.MAX_RECORD_CHARS:
                 raise decoding.too_long(f"{path}, line {start}")
+            if lines_read - start >= MAX_ROW_LINES:
+                fault = f"a row may have {MAX_ROW_LINES:,} lines; close its quotes, or split it"
+                raise UserError(f"{path}, line {start}: {fault}")
             yield line
 
     with decoding.open_text(path) as file:

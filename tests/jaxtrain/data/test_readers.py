@@ -20,7 +20,7 @@ from jaxtrain import UserError
 from jaxtrain.data import readers
 from jaxtrain.data.examples import Completion
 from jaxtrain.data.paths import find_files
-from jaxtrain.data.readers import decoding, json_text, read_examples
+from jaxtrain.data.readers import decoding, json_text, read_examples, tables
 
 ROWS = [
     {"prompt": 'Say "café",\n\ntwice; \\ 😀', "completion": "007"},
@@ -211,6 +211,13 @@ def test_a_decompression_bomb_is_refused_at_the_limit(monkeypatch, name, start, 
     bomb = zstd(start.encode()) + zstd(filler.encode() * (2**24 // len(filler))) * 1000
     with pytest.raises(UserError, match=r"line \d: a record may have 2,097,152 characters"):
         read(f"{name}.zst", bomb)
+
+
+def test_a_cell_of_endless_short_lines_is_refused_early(monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROW_LINES", 3)
+    assert texts("a.csv", 'text\n"a\nb\nc"\n') == ["a\nb\nc"]
+    with pytest.raises(UserError, match="line 2: a row may have 3 lines"):
+        read("a.csv", 'text\n"a\n\n\nd"\n')
 
 
 def test_the_limit_is_for_each_record_in_every_format(monkeypatch):
