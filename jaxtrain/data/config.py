@@ -1,34 +1,112 @@
 """The `data` section."""
 
-from typing import Annotated, Any
+import math
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import PlainValidator
+from pydantic import PlainValidator, model_validator
 
-from jaxtrain.section import Count, Section, Text
+from jaxtrain.data.readers import COLUMNS
+from jaxtrain.errors import suggest
+from jaxtrain.section import BelowOne, Count, Section, Text
 
 
-def _check_paths(value: Any) -> Any:
+class SourceConfig(NamedTuple):
+    """One entry of a mixture."""
+
+    path: str | list[str]
+    weight: float | None = None
+    columns: dict[str, str] | None = None
+
+
+def _check_paths(value: Any, whose: str = "") -> Any:
     items = value if isinstance(value, list) else [value]
     if not items or not all(isinstance(item, str) and item and "\0" not in item for item in items):
         raise ValueError(
-            f"must be a file, a folder, a glob, or a list of them; found {value!r:.80}"
+            f"{whose}must be a file, a folder, a glob, or a list of them; found {value!r:.80}"
         )
     return value
 
 
-Paths = Annotated[str | list[str], PlainValidator(_check_paths)]
+def _check_columns(value: Any, whose: str = "") -> Any:
+    if not (isinstance(value, dict) and all(isinstance(v, str) and v for v in value.values())):
+        raise ValueError(
+            f"{whose}must give the file's name for each column, as in {{text: body}}; "
+            f"found {value!r:.80}"
+        )
+    for key in value:
+        if key not in COLUMNS:
+            raise ValueError(
+                f"{whose}has the unknown key {key!r:.80}; {suggest(str(key), COLUMNS)}"
+            )
+    return value
+
+
+def _check_sources(value: Any) -> Any:
+    if isinstance(value, dict):
+        raise ValueError("takes its sources in a list, as in [{path: a.jsonl, weight: 2}, ...]")
+    if not _is_mixture(value):
+        return _check_paths(value)
+    entries = _entries(value)
+    for number, entry in enumerate(entries, 1):
+        for key in entry:
+            if key not in SourceConfig._fields:
+                advice = suggest(str(key), SourceConfig._fields)
+                raise ValueError(f"has the unknown key {key!r:.80} in source {number}; {advice}")
+        whose = f"has a source, number {number}, whose "
+        _check_paths(entry.get("path"), f"{whose}path ")
+        if entry.get("columns") is not None:
+            _check_columns(entry["columns"], f"{whose}columns: ")
+        weight = entry.get("weight")
+        if weight is not None and not (type(weight) in (int, float) and 0 < weight < math.inf):
+            raise ValueError(f"{whose}weight must be a number above 0; found {weight!r:.80}")
+    if len({entry.get("weight") is None for entry in entries}) > 1:
+        raise ValueError("gives only some sources a weight; give one to all of them, or to none")
+    return value
+
+
+def _is_mixture(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
+
+
+def _entries(mixture: Any) -> list[dict[str, Any]]:
+    return [item if isinstance(item, dict) else {"path": item} for item in mixture]
+
+
+Paths = Annotated[str | list[str], PlainValidator(lambda value: _check_paths(value))]
+Columns = Annotated[dict[str, str], PlainValidator(lambda value: _check_columns(value))]
+Sources = Annotated[str | list[str | dict[str, Any]], PlainValidator(_check_sources)]
 
 
 class DataConfig(Section):
-    train: Paths | None = None
-    """A file, a folder, a glob, or a list of them. Required for training."""
+    train: Sources | None = None
+    """A file, a folder, a glob, a list of them, or a list of `{path, weight, columns}` to mix."""
     eval: Paths | None = None
-    """The same, for held-out text."""
-    tokenizer: Text = "bytes"
-    """`bytes`, a `tokenizer.json`, or a folder that holds one."""
+    """A file, a folder, a glob, or a list of them, to evaluate on."""
+    eval_fraction: BelowOne | None = None
+    """Held out of `train` when there is no `eval`. By default 0.01, up to 2^20 tokens."""
+    columns: Columns | None = None
+    """The files' own names for their columns, as in `{prompt: question, completion: answer}`."""
+    tokenizer: Text | None = None
+    """`bytes`, a `tokenizer.json`, a folder or a hub name. By default the model's, or `bytes`."""
     eos_token: Text | None = None
     """The token that ends each document. By default the tokenizer's own."""
+    chat_template: Text | None = None
+    """A Jinja file that replaces the tokenizer's own chat template."""
     seq_len: Count = 256
     """Tokens in a row."""
     pack: bool = True
-    """Whether documents share rows."""
+    """Whether documents or examples share rows."""
+    overlong: Literal["cut", "drop"] = "cut"
+    """For an example that is longer than a row. A document goes on in further rows."""
+
+    @model_validator(mode="after")
+    def _one_way_to_evaluate(self) -> Self:
+        if self.eval is not None and self.eval_fraction:
+            raise ValueError("data.eval and data.eval_fraction are both set; remove one of them")
+        return self
+
+    def sources(self) -> list[SourceConfig]:
+        """`train`, in which a plain list of paths is one source."""
+        entries = _entries(self.train) if _is_mixture(self.train) else [{"path": self.train}]
+        sources = [SourceConfig(**entry) for entry in entries]
+        return [s._replace(columns=self.columns) if s.columns is None else s for s in sources]

@@ -1,14 +1,21 @@
-"""Tokenises a stream of documents in bounded memory, however long one of them is."""
+"""Tokenises a stream of examples in bounded memory, however long a document is."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxtrain.data.readers import CHUNK_CHARS, Document
+from jaxtrain.data.examples import IGNORED, Document, Preference, Tokens
+from jaxtrain.data.labels import BoundaryError, Passage, label, passages, windows
+from jaxtrain.data.readers import CHUNK_CHARS, read_examples
+from jaxtrain.data.template import TemplateError
 from jaxtrain.data.tokenizers import Tokenizer
+from jaxtrain.errors import UserError
 
 _BATCH_CHARS = 2**21
 _CONTEXT_CHARS = 64
@@ -17,7 +24,20 @@ _CONTEXT_CHARS = 64
 _CUTS = (re.compile(r".*[^\W_](?=\s)", re.S), re.compile(r".*[^\W_](?=[^\w'])", re.S))
 
 
-class Piece(NamedTuple):
+class Run(NamedTuple):
+    """Consecutive tokens: of documents, or else of whole examples, which have labels."""
+
+    ids: np.ndarray
+    ends: np.ndarray
+    """The offsets at which a document, an example or a side of a pair ends."""
+    labels: np.ndarray | None = None
+    needs: Iterable[int] = ()
+    """For each end, the fewest positions to which it can be cut and still teach something."""
+    places: Iterable[str] = ()
+    """Of each example."""
+
+
+class _Piece(NamedTuple):
     """Part of a document. Pieces are tokenised independently, and so in parallel."""
 
     context: str
@@ -26,63 +46,174 @@ class Piece(NamedTuple):
     is_last: bool
 
 
-def encode_documents(
-    documents: Iterable[Document], tokenizer: Tokenizer
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields runs of token ids, each with the offsets in it at which a document ends.
-
-    A document with no text yields nothing.
-    """
-    with ThreadPoolExecutor(1) as pool:
-        running = None
-        for batch in _batches(piece for document in documents for piece in _pieces(document)):
-            finished, running = running, pool.submit(_encode, batch, tokenizer)
-            if finished:
-                yield finished.result()
-        if running:
-            yield running.result()
+class _Draft(NamedTuple):
+    place: str
+    sides: list[Passage] | list[Tokens]
 
 
-def _pieces(document: Document) -> Iterator[Piece]:
+_Item = _Piece | _Draft | np.ndarray
+
+
+def locate(place: str, files: list[Path]) -> str:
+    """A place names its file by number, since a store outlives its files' names."""
+    number, _, where = place.partition(" ")
+    return where.replace("{}", str(files[int(number)]), 1)
+
+
+class Encoder:
+    def __init__(
+        self,
+        files: list[Path],
+        columns: Mapping[str, str] | None,
+        tokenizer: Tokenizer,
+        objective: str,
+    ) -> None:
+        self._files, self._columns = files, columns
+        self._tokenizer, self._objective = tokenizer, objective
+        self.kinds: set[str] = set()
+        """The names of the types of example that have been read."""
+        self.notes: dict[str, tuple[int, str]] = {}
+        """For each thing that the user should know, how often it happened and its first place."""
+
+    def runs(self) -> Iterator[Run]:
+        """One batch is tokenised while the next is read."""
+        with ThreadPoolExecutor(1) as pool:
+            running = None
+            for batch in self._batches():
+                finished, running = running, pool.submit(self._encode, batch)
+                yield from finished.result() if finished else ()
+            yield from running.result() if running else ()
+
+    def _batches(self) -> Iterator[list[_Item]]:
+        batch, chars = [], 0
+        for item, size in self._items():
+            batch.append(item)
+            chars += size + _CONTEXT_CHARS
+            if chars >= _BATCH_CHARS:
+                yield batch
+                batch, chars = [], 0
+        if batch:
+            yield batch
+
+    def _items(self) -> Iterator[tuple[_Item, int]]:
+        for number, path in enumerate(self._files):
+            for where, example in read_examples(path, self._columns):
+                self.kinds.add(type(example).__name__)
+                if self._objective == "dpo" and not isinstance(example, Preference):
+                    raise UserError(
+                        f"{where}: train.objective=dpo needs a chosen and a rejected reply, and "
+                        "this is not such a pair; name them with data.columns, or use lm or sft"
+                    )
+                if isinstance(example, Document):
+                    yield from _pieces(example.chunks)
+                    continue
+                place = f"{number} {where.replace(str(path), '{}', 1)}"
+                if isinstance(example, Tokens):
+                    is_text = example.labels is None and self._objective == "lm"
+                    yield example.ids if is_text else _Draft(place, [example]), len(example.ids)
+                    continue
+                note = partial(self._note, place=place)
+                try:
+                    sides = passages(example, self._objective, self._tokenizer, note)
+                except TemplateError as error:
+                    raise UserError(f"{where}: the chat template {error}") from None
+                yield _Draft(place, sides), 3 * sum(len(side.text) for side in sides)
+
+    def _encode(self, batch: list[_Item]) -> list[Run]:
+        encoders: dict[type, Callable] = {_Piece: self._encode_pieces, _Draft: self._encode_drafts}
+        runs = (encoders.get(kind, _as_run)(list(items)) for kind, items in groupby(batch, type))
+        return [run for run in runs if run]
+
+    def _encode_pieces(self, pieces: list[_Piece]) -> Run:
+        """A tokenizer may treat the start of a text specially, as by adding a space. So a piece is
+        encoded behind its context, whose own tokens are then taken off again."""
+        tokenizer = self._tokenizer
+        prefix, suffix = (np.array(ids, np.int64) for ids in (tokenizer.prefix, tokenizer.suffix))
+        encoded = tokenizer.encode([context + text for context, text, _ in pieces])
+        contexts = iter(tokenizer.encode([context for context, _, _ in pieces if context]))
+        parts, ends, length = [], [], 0
+        for (context, text, is_last), ids in zip(pieces, encoded, strict=True):
+            if context:
+                known = next(contexts)
+                is_boundary = np.array_equal(ids[: len(known)], known)
+                ids = ids[len(known) :] if is_boundary else tokenizer.encode([text])[0]
+            elif tokenizer.prefix_for(ids):
+                parts.append(prefix)
+                length += len(prefix)
+            parts.append(ids)
+            length += len(ids)
+            if is_last:
+                parts.append(suffix)
+                length += len(suffix)
+                ends.append(length)
+        return Run(_join(parts, np.uint32), np.array(ends, np.int64))
+
+    def _encode_drafts(self, drafts: list[_Draft]) -> Run | None:
+        tokenizer = self._tokenizer
+        texts = [
+            side.text[start:end]
+            for draft in drafts
+            for side in draft.sides
+            if isinstance(side, Passage)
+            for start, end in [(0, len(side.text)), *windows(side, tokenizer)]
+        ]
+        encoded = iter(tokenizer.encode(texts))
+        ids, labels, needs, places = [], [], [], []
+        for place, drafted in drafts:
+            try:
+                sides = [
+                    label(s, encoded, tokenizer) if isinstance(s, Passage) else s for s in drafted
+                ]
+            except BoundaryError as error:
+                raise UserError(f"{locate(place, self._files)}: {error}") from None
+            own = [side.ids if side.labels is None else side.labels for side in sides]
+            targets = [np.flatnonzero(row[1:] != IGNORED) + 1 for row in own]
+            agreed = _agreed(*(side.ids for side in sides)) if len(sides) == 2 else 0
+            if agreed is None:
+                self._note("were dropped, since their two sides are the same", place)
+            elif not all(map(len, targets)):
+                self._note("were dropped, since they have no token to train on", place)
+            else:
+                ids += [side.ids for side in sides]
+                labels += own
+                needs += [min(max(t[0], agreed), t[-1]) for t in targets]
+                places.append(place)
+        if not places:
+            return None
+        ends = np.cumsum([len(row) for row in ids])
+        return Run(_join(ids, np.uint32), ends, _join(labels, np.int32), needs, places)
+
+    def _note(self, text: str, place: str) -> None:
+        count, first = self.notes.get(text, (0, place))
+        self.notes[text] = count + 1, first
+
+
+def _pieces(chunks: Iterable[str]) -> Iterator[tuple[_Piece, int]]:
+    """A document with no text yields nothing."""
     context = text = ""
-    for chunk in document:
+    for chunk in chunks:
         if len(text) >= CHUNK_CHARS // 2:
             cut = next((match.end() for p in _CUTS if (match := p.match(text))), len(text))
-            yield Piece(context, text[:cut], False)
+            yield _Piece(context, text[:cut], False), cut
             context, text = (context + text[:cut])[-_CONTEXT_CHARS:], text[cut:]
         text += chunk
     if text:
-        yield Piece(context, text, True)
+        yield _Piece(context, text, True), len(text)
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, chars = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        chars += len(piece.text) + _CONTEXT_CHARS
-        if chars >= _BATCH_CHARS:
-            yield batch
-            batch, chars = [], 0
-    if batch:
-        yield batch
+def _as_run(documents: list[np.ndarray]) -> Run:
+    ends = np.cumsum([len(ids) for ids in documents if len(ids)], dtype=np.int64)
+    return Run(_join(documents, np.uint32), ends)
 
 
-def _encode(pieces: list[Piece], tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-    """A tokenizer may treat the start of a text specially, as by adding a space. So a piece is
-    encoded behind its context, whose own tokens are then taken off again."""
-    prefix, suffix = (np.array(ids, np.uint32) for ids in (tokenizer.prefix, tokenizer.suffix))
-    encoded = tokenizer.encode([piece.context + piece.text for piece in pieces])
-    contexts = iter(tokenizer.encode([piece.context for piece in pieces if piece.context]))
-    parts, ends, length = [], [], 0
-    for piece, ids in zip(pieces, encoded, strict=True):
-        if piece.context:
-            known = next(contexts)
-            is_boundary = np.array_equal(ids[: len(known)], known)
-            own = [ids[len(known) :] if is_boundary else tokenizer.encode([piece.text])[0]]
-        else:
-            own = [prefix, ids]
-        own += [suffix] * piece.is_last
-        parts += own
-        length += sum(map(len, own))
-        ends += [length] * piece.is_last
-    return np.concatenate(parts), np.array(ends, np.int64)
+def _agreed(chosen: np.ndarray, rejected: np.ndarray) -> int | None:
+    """How many tokens the two start with alike, or None if they never differ."""
+    length = min(len(chosen), len(rejected))
+    differences = np.flatnonzero(chosen[:length] != rejected[:length])
+    if len(differences):
+        return int(differences[0])
+    return None if len(chosen) == len(rejected) else length
+
+
+def _join(parts: list[np.ndarray], dtype: type) -> np.ndarray:
+    return np.concatenate(parts, dtype=dtype, casting="unsafe")

@@ -1,11 +1,13 @@
 """The order of examples, as a pure function of the seed and the global example index."""
 
-from collections.abc import Callable
+import heapq
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from jaxtrain.data.rows import Rows
+from jaxtrain.data.rows import Joined, Rows
 
 Source = Callable[[np.ndarray], Any]
 """From int64 global example indices to a tree of arrays with one row for each. Pure."""
@@ -13,14 +15,51 @@ Source = Callable[[np.ndarray], Any]
 _ROUNDS = 6
 
 
-def shuffled(rows: Rows, seed: int, limit: int) -> Source:
-    """Epoch after epoch, each in a new order. From index `limit` on, there is padding."""
+def shuffled(sources: Sequence[Rows], shares: Sequence[Fraction], seed: int, limit: int) -> Source:
+    """Each source gives its share of rows, epoch after epoch, each in a new order.
+
+    From index `limit` on, there is padding.
+    """
+    joined, deal = Joined(sources), dealer(shares)
 
     def source(indices: np.ndarray) -> Any:
-        epochs, places = np.divmod(indices, len(rows))
-        return rows(np.where(indices < limit, permute(places, len(rows), seed, epochs), -1))
+        owners, turns = deal(indices)
+        rows = np.empty_like(indices)
+        for owner in np.unique(owners).tolist():
+            size, is_own = len(sources[owner]), owners == owner
+            epochs, places = np.divmod(turns[is_own], size)
+            rows[is_own] = joined.starts[owner] + permute(
+                places, size, seed + (owner << 32), epochs
+            )
+        return joined(np.where(indices < limit, rows, -1))
 
     return source
+
+
+def dealer(shares: Sequence[Fraction]) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """A function from indices to the source of each, and how many that source had before.
+
+    Two sources take turns as the steps of Bresenham's line do, so neither is ever more than half
+    a row from its share. More are paired up in a Huffman tree, where those halves shrink fastest.
+    """
+    heap: list[tuple[Fraction, int, Any]] = sorted((s, i, i) for i, s in enumerate(shares))
+    while len(heap) > 1:
+        (a, tie, left), (b, _, right) = heapq.heappop(heap), heapq.heappop(heap)
+        heapq.heappush(heap, (a + b, tie, (*(a / (a + b)).as_integer_ratio(), left, right)))
+
+    def one(index: int) -> tuple[int, int]:
+        node = heap[0][2]
+        while isinstance(node, tuple):
+            part, whole, left, right = node
+            before, after = ((2 * n * part + whole) // (2 * whole) for n in (index, index + 1))
+            node, index = (left, before) if after > before else (right, index - before)
+        return node, index
+
+    def deal(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        owners, turns = np.array([one(index) for index in indices.tolist()], np.int64).T
+        return owners, turns
+
+    return deal
 
 
 def in_order(rows: Rows, limit: int) -> Source:

@@ -1,39 +1,68 @@
-"""Cuts a token store into rows. Every token but a document's first is a target exactly once."""
+"""Reads rows from a token store. Each kind takes int64 row numbers; a negative one is padding."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from jaxtrain.batch import PADDING, TextBatch
-from jaxtrain.data.store import TokenStore
+from jaxtrain.data.cache import cached_arrays, hash_of
+from jaxtrain.data.examples import IGNORED
+from jaxtrain.data.packing import best_fit
+from jaxtrain.data.split import Selection
+
+_BLOCK_EXAMPLES = 2**20
 
 
-class Rows:
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __call__(self, rows: np.ndarray) -> TextBatch: ...
+
+
+class DocumentRows:
     """Packed, row `r` is tokens `r * seq_len` onwards, whatever documents they belong to.
 
-    Unpacked, each document starts a row, and a long one goes on in further rows.
+    Unpacked, each document starts a row, and a long one goes on in further rows. Either way
+    every token but a document's first is a target exactly once.
     """
 
-    def __init__(self, store: TokenStore, seq_len: int, pack: bool) -> None:
-        self.store, self._seq_len = store, seq_len
-        lengths = np.array([len(store.tokens)]) if pack else np.diff(store.offsets)
-        self._bounds = np.array([0, len(store.tokens)]) if pack else store.offsets
-        rows = -(-np.maximum(lengths - 1, 0) // seq_len)
-        self._first_rows = np.concatenate([[0], np.cumsum(rows)])
+    def __init__(self, chosen: Selection, seq_len: int, pack: bool) -> None:
+        self.store, self._seq_len = chosen.store, seq_len
+        # Rows are cut from the chosen ranges, as if these lay end to end.
+        starts, ends = chosen.ranges().T
+        self._joints = np.append(0, np.cumsum(ends - starts))
+        self._shifts = starts - self._joints[:-1]
+        self._bounds = self._joints[[0, -1]]
+        if not pack:
+            offsets = self.store.offsets
+            joined = np.interp(offsets, chosen.ranges().ravel(), self._joints.repeat(2)[1:-1])
+            self._bounds = np.union1d(joined.astype(np.int64), self._joints)
+        rows = -(-np.maximum(np.diff(self._bounds) - 1, 0) // seq_len)
+        self._first_rows = np.append(0, np.cumsum(rows))
+        self.examples, self.tokens = chosen.count(), int(self._joints[-1])
+        self.targets = max(0, self.tokens - self.examples)
+        self.positions = self.tokens - 1 if pack else self.targets
+        self.digest = hash_of([chosen.digest(), seq_len, pack])
 
     def __len__(self) -> int:
         return int(self._first_rows[-1])
 
     def __call__(self, rows: np.ndarray) -> TextBatch:
-        """Reads the rows with these int64 numbers. A negative one is a row of padding."""
         is_row, rows = rows[:, None] >= 0, np.maximum(rows, 0)[:, None]
         run = np.searchsorted(self._first_rows, rows, "right") - 1
         start = self._bounds[run] + (rows - self._first_rows[run]) * self._seq_len
-        index, last = start + np.arange(self._seq_len + 1), self._bounds[run + 1] - 1
+        columns = np.arange(self._seq_len + 1)
+        index, last = start + columns, self._bounds[run + 1] - 1
         is_real = (is_row & (index < last))[:, :-1]
         index = np.minimum(index, last)
+        index += self._shifts[np.searchsorted(self._joints, index, "right") - 1]
 
         ids = self.store.tokens[index]
-        documents = np.searchsorted(self.store.offsets, index, "right") - 1
-        positions = index - np.maximum(self.store.offsets[documents], start)
+        documents = np.searchsorted(self.store.offsets, index, "right")
+        is_first = np.diff(documents, prepend=documents[:, :1]) != 0
+        positions = columns - np.maximum.accumulate(is_first * columns, axis=1)
 
         def real(values: np.ndarray, fill: int = 0) -> np.ndarray:
             return np.where(is_real, values.astype(np.int32), np.int32(fill))
@@ -42,6 +71,133 @@ class Rows:
             tokens=real(ids[:, :-1]),
             targets=real(ids[:, 1:]),
             positions=real(positions[:, :-1]),
-            segments=real(documents[:, :-1] - documents[:, :1], PADDING),
-            weights=real(documents[:, :-1] == documents[:, 1:]).astype(np.float32),
+            segments=real(is_first.cumsum(1)[:, :-1], PADDING),
+            weights=real(~is_first[:, 1:]).astype(np.float32),
         )
+
+
+class ExampleRows:
+    """Whole examples. A sequence of n tokens is a segment of n - 1 positions.
+
+    The sides of a pair are neighbours in one row, so the chosen one has the even segment id.
+    """
+
+    def __init__(self, chosen: Selection, seq_len: int, pack: bool, overlong: str) -> None:
+        self.store, self._seq_len, self._may_cut = chosen.store, seq_len, overlong == "cut"
+        key = [chosen.digest(), seq_len, pack, overlong]
+        arrays = cached_arrays("rows", key, lambda: self._arrange(chosen, pack))
+        self._members, self._starts = arrays["members"], arrays["starts"]
+        self.cut, self.dropped = arrays["cut"], arrays["dropped"]
+        """The examples that were too long."""
+        self.examples = len(self._members)
+        self.positions, self.targets = map(int, arrays["totals"])
+        self.tokens = self.positions + self.examples * self.store.sides
+        self.digest = hash_of([chosen.store.digest, seq_len, arrays["hash"].tolist()])
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __call__(self, rows: np.ndarray) -> TextBatch:
+        batch, store = _padding(len(rows), self._seq_len), self.store
+        assert store.labels is not None
+        for row in np.flatnonzero(rows >= 0):
+            examples = self._members[self._starts[rows[row]] : self._starts[rows[row] + 1]]
+            sizes = self._sizes(examples)[0].ravel()
+            segments = np.arange(len(sizes)).repeat(sizes)
+            positions = np.arange(len(segments)) - (np.cumsum(sizes) - sizes)[segments]
+            index = store.offsets[self._sequences(examples).ravel()][segments] + positions
+            labels = store.labels[index + 1]
+            is_trained = labels != IGNORED
+            targets = np.where(is_trained, labels, store.tokens[index + 1])
+            values = store.tokens[index], targets, positions, segments, is_trained
+            for array, value in zip(batch, values, strict=True):
+                array[row, : len(index)] = value
+        return batch
+
+    def first(self) -> int:
+        """The earliest example that is in a row."""
+        return int(self._members.min())
+
+    def read(self, example: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The tokens and labels of each side, as far as they are in its row."""
+        store, examples = self.store, np.array([example])
+        assert store.labels is not None
+        starts, sizes = store.offsets[self._sequences(examples)[0]], self._sizes(examples)[0][0]
+        spans = map(slice, starts, starts + sizes + 1)
+        return [(store.tokens[span], store.labels[span]) for span in spans]
+
+    def shortest_fit(self) -> tuple[int, int]:
+        """The least `seq_len` that holds one of the dropped examples whole, and all of them."""
+        wholes = self._sizes(self.dropped)[1].sum(1)
+        return int(wholes.min()), int(wholes.max())
+
+    def _sequences(self, examples: np.ndarray) -> np.ndarray:
+        return examples[:, None] * self.store.sides + np.arange(self.store.sides)
+
+    def _sizes(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`[examples, sides]`: the positions that each gets, 0 if it is dropped, and would like."""
+        sequences, room = self._sequences(examples), self._seq_len
+        wholes = self.store.offsets[sequences + 1] - self.store.offsets[sequences] - 1
+        needs = self.store.needs[sequences] if self._may_cut else wholes
+        sizes = np.minimum(wholes, room)
+        if self.store.sides == 2:  # They share the row evenly, as far as their needs allow.
+            even = np.minimum(wholes[:, 0], np.maximum(room // 2, room - wholes[:, 1]))
+            sizes[:, 0] = np.minimum(np.maximum(even, needs[:, 0]), room - needs[:, 1])
+            sizes[:, 1] = np.minimum(wholes[:, 1], room - sizes[:, 0])
+        return sizes * (needs.sum(1, keepdims=True) <= room), wholes
+
+    def _arrange(self, chosen: Selection, pack: bool) -> dict[str, Any]:
+        store, examples = self.store, chosen.examples()
+        assert store.labels is not None
+        totals = np.zeros(len(examples), np.min_scalar_type(self._seq_len))
+        is_cut, targets = np.zeros(len(examples), bool), 0
+        for start in range(0, len(examples), _BLOCK_EXAMPLES):
+            block = slice(start, start + _BLOCK_EXAMPLES)
+            sequences, (sizes, wholes) = (
+                self._sequences(examples[block]),
+                self._sizes(examples[block]),
+            )
+            is_short = (sizes > 0) & (sizes < wholes)
+            totals[block], is_cut[block] = sizes.sum(1), is_short.any(1)
+            targets += int(store.targets[sequences[sizes == wholes]].sum())
+            for at, size in zip(store.offsets[sequences[is_short]], sizes[is_short], strict=True):
+                targets += int((store.labels[at : at + size + 1] != IGNORED).sum())
+
+        arrays = {"cut": examples[is_cut], "dropped": examples[totals == 0]}
+        members, totals = examples[totals > 0], totals[totals > 0]
+        del examples
+        if pack and len(members):
+            order, starts = best_fit(totals, self._seq_len)
+            members = members[order]
+        else:
+            starts = np.arange(len(members) + 1)
+        digest = hashlib.sha256(members.data)
+        digest.update(starts.data)
+        return arrays | {
+            "members": members,
+            "starts": starts,
+            "totals": np.array([int(totals.sum()), targets]),
+            "hash": np.frombuffer(digest.digest(), np.uint8),
+        }
+
+
+class Joined:
+    """The rows of several parts, one part after another."""
+
+    def __init__(self, parts: Sequence[Rows]) -> None:
+        self._parts = [part for part in parts if len(part)]
+        self.starts = np.cumsum([0, *map(len, self._parts)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __call__(self, rows: np.ndarray) -> TextBatch:
+        owners = np.searchsorted(self.starts, np.maximum(rows, 0), "right") - 1
+        read = [self._parts[i](rows[owners == i] - self.starts[i]) for i in np.unique(owners)]
+        back = np.argsort(np.argsort(owners, kind="stable"))
+        return TextBatch(*(np.concatenate(arrays)[back] for arrays in zip(*read, strict=True)))
+
+
+def _padding(rows: int, seq_len: int) -> TextBatch:
+    tokens, targets, positions, segments = np.zeros((4, rows, seq_len), np.int32)
+    return TextBatch(tokens, targets, positions, segments + PADDING, tokens.astype(np.float32))

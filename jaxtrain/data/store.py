@@ -1,160 +1,232 @@
-"""The token store: a corpus tokenised once, and memory-mapped from then on.
+"""The token store: files tokenised once, and memory-mapped from then on.
 
-A store is a folder named by a hash of the files' content and of the tokenizer, so it cannot be
-stale. It holds `tokens.bin` (the documents end to end), `offsets.bin` (int64: where each starts,
-and where the last ends), both little-endian, and `store.json`.
+A store is a folder named by a hash of the files' content and of all that decides their tokens,
+so it cannot be stale. docs/data.md lists its files.
 """
 
 import hashlib
 import json
 import logging
-import shutil
-import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
-from filelock import FileLock
 
-from jaxtrain.data.encoding import encode_documents
-from jaxtrain.data.readers import read_documents
+from jaxtrain.data.cache import FORMAT, Content, cached, hash_of
+from jaxtrain.data.encoding import Encoder, Run, locate
+from jaxtrain.data.examples import IGNORED
+from jaxtrain.data.readers import files_behind, format_of, is_megatron, open_megatron
 from jaxtrain.data.tokenizers import Tokenizer
 from jaxtrain.errors import UserError
-from jaxtrain.files import cache_dir, commit, explain_os_errors, write_atomically
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 _REPORT_SECONDS = 10
-# A file may change again within one tick of a coarse file system's clock, and keep its times.
-_SETTLED_SECONDS = 2
+_BLOCK_TOKENS = 2**22
+_DTYPES = {"offsets": "<i8", "keys": "<u4", "labels": "<i4", "needs": "<i4", "targets": "<i4"}
 
 
 @dataclass(frozen=True)
-class TokenStore:
-    path: Path
+class Sequences:
+    """Documents, or else whole examples. A pair is two sequences, the chosen one first."""
+
     tokens: np.ndarray
     offsets: np.ndarray
-    digest: str
-    """A hash of the tokens and the offsets."""
+    """Where each sequence starts, and where the last ends."""
+    keys: np.ndarray
+    """A CRC-32 of each sequence's tokens."""
+    digest: str = ""
+    sides: int = 1
+    labels: np.ndarray | None = None
+    """Unshifted. Only whole examples have these, and what follows."""
+    needs: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    """The fewest positions to which each sequence can be cut."""
+    targets: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    """How many of its tokens are trained on."""
+    path: Path = Path()
+    files: list[Path] = field(default_factory=list)
 
-    @property
-    def documents(self) -> int:
-        return len(self.offsets) - 1
+    def __len__(self) -> int:
+        return (len(self.offsets) - 1) // self.sides
 
-
-def tokenise(files: list[Path], tokenizer: Tokenizer) -> TokenStore:
-    """The store of these files, which is written first if need be.
-
-    Of the processes that share a cache, one writes it while the others wait.
-    """
-    stamps, stamped_at = _stamps(files), time.time()
-    content = _content_hash(files, stamps, stamped_at)
-    key = _hash([FORMAT, tokenizer.fingerprint, tokenizer.prefix, tokenizer.suffix, content])
-    path = cache_dir() / "tokens" / key
-    if store := _open(path):
-        return store
-    with explain_os_errors(f"write the token store {path}; JAXTRAIN_CACHE moves it"), _lock(path):
-        if path.exists():
-            if store := _open(path):
-                return store
-            shutil.rmtree(path)
-        # Some cluster file systems lock within a host only, so another host may be writing too.
-        partial = path.with_name(f"{key}.{socket.gethostname()}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        try:
-            _write(partial, files, tokenizer)
-            _check_unchanged(files, stamps)
-            commit(partial, path)
-        except OSError:
-            if not _open(path):
-                raise
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-    store = _open(path)
-    assert store is not None
-    return store
+    def where(self, example: int) -> str:
+        with (self.path / "examples.places.bin").open("rb") as places:
+            return locate(json.loads(next(islice(places, example, None))), self.files)
 
 
-def _lock(path: Path) -> FileLock:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(path.with_suffix(".lock"))
+@dataclass(frozen=True)
+class Store:
+    parts: list[Sequences]
+    kinds: set[str]
+    """The names of the types of example in the files."""
+    notes: dict[str, tuple[int, str]]
+    """For each thing that the user should know, how often it happened, and where first."""
+    largest_id: int
 
 
-def _open(path: Path) -> TokenStore | None:
-    """None if the store is absent, or damaged and so to be written again."""
-    try:
-        facts = json.loads((path / "store.json").read_bytes())
-        tokens = np.memmap(path / "tokens.bin", facts["dtype"], "r")
-        offsets = np.memmap(path / "offsets.bin", "<i8", "r")
-        is_whole = len(tokens) == offsets[-1] and len(offsets) == facts["documents"] + 1
-        return TokenStore(path, tokens, offsets, facts["digest"]) if is_whole else None
-    except (FileNotFoundError, ValueError, KeyError):
-        return None
+def tokenise(
+    files: list[Path], columns: Mapping[str, str] | None, tokenizer: Tokenizer, objective: str
+) -> list[Store]:
+    """One store for each Megatron pair that can be read in place, and one for all other files."""
+    pairs = [path for path in files if objective == "lm" and not columns and is_megatron(path)]
+    others = [path for path in files if path not in pairs]
+    stores = [_encoded(others, columns, tokenizer, objective)] if others else []
+    return stores + [_in_place(path) for path in pairs]
 
 
-def _write(path: Path, files: list[Path], tokenizer: Tokenizer) -> None:
-    log.info("Tokenising %d file(s), %.1f MB", len(files), _megabytes(files))
-    path.mkdir()
-    dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
-    hashes = hashlib.sha256(), hashlib.sha256()
-    count, documents, reported_at = 0, 0, time.monotonic()
-    with (path / "tokens.bin").open("wb") as tokens, (path / "offsets.bin").open("wb") as offsets:
-        offsets.write(bytes(8))
-        stream = (document for file in files for document in read_documents(file))
-        for ids, ends in encode_documents(stream, tokenizer):
-            blocks = ids.astype(dtype).tobytes(), (count + ends).astype("<i8").tobytes()
-            for file, digest, block in zip((tokens, offsets), hashes, blocks, strict=True):
-                file.write(block)
-                digest.update(block)
-            count, documents = count + len(ids), documents + len(ends)
+def _encoded(
+    files: list[Path], columns: Mapping[str, str] | None, tokenizer: Tokenizer, objective: str
+) -> Store:
+    content = Content([file for path in files for file in files_behind(path)])
+
+    def write(path: Path) -> None:
+        log.info("Tokenising %d file(s), %.1f MB", len(files), content.megabytes)
+        encoder = Encoder(files, columns, tokenizer, objective)
+        with content.unchanged():
+            parts = _write(path, encoder.runs(), tokenizer.vocab_size, 1 + (objective == "dpo"))
+        _write_facts(path, parts, encoder.kinds, encoder.notes)
+
+    formats = [format_of(path) for path in files]
+    key = [content.hash(), formats, columns, tokenizer.fingerprint, objective]
+    return cached("tokens", key, write, lambda path: _read(path, files))
+
+
+def _in_place(file: Path) -> Store:
+    content = Content(files_behind(file))
+    tokens, offsets = open_megatron(file)
+
+    def runs() -> Iterator[Run]:
+        done = 1
+        for start in range(0, len(tokens), _BLOCK_TOKENS):
+            ids = tokens[start : start + _BLOCK_TOKENS]
+            if ids.min() < 0 or ids.max() >= 2**31 - 1:
+                raise UserError(f"{file} has a token id below 0 or above 2^31; write it again")
+            first, done = done, int(np.searchsorted(offsets, start + len(ids), "right"))
+            yield Run(ids.astype(np.uint32), offsets[first:done] - start)
+
+    def write(path: Path) -> None:
+        log.info("Checking %s, %.1f MB", file, content.megabytes)
+        with content.unchanged():
+            _write_facts(path, _write(path, runs(), None, 1), {"Tokens"}, {})
+
+    return cached("tokens", content.hash(), write, lambda path: _read(path, [file], tokens))
+
+
+def _read(path: Path, files: list[Path], tokens: np.ndarray | None = None) -> Store:
+    """Raises `ValueError` or the like if the store is damaged."""
+    facts = json.loads((path / "store.json").read_bytes())
+    parts = []
+    for name, part in facts["parts"].items():
+        for column, size in part["bytes"].items():
+            if (path / f"{name}.{column}.bin").stat().st_size != size:
+                raise ValueError(f"{path} has a file of the wrong size")
+        arrays: dict[str, Any] = {"tokens": tokens} | {
+            column: np.asarray(np.memmap(path / f"{name}.{column}.bin", dtype, "r"))
+            for column, dtype in (_DTYPES | {"tokens": part["dtype"]}).items()
+            if column in part["bytes"]
+        }
+        parts.append(
+            Sequences(**arrays, digest=part["digest"], sides=part["sides"], path=path, files=files)
+        )
+    notes = {text: (n, locate(place, files)) for text, (n, place) in facts["notes"].items()}
+    largest = max((part["largest_id"] for part in facts["parts"].values()), default=0)
+    return Store(parts, set(facts["kinds"]), notes, largest)
+
+
+def _write_facts(path: Path, parts: dict[str, Any], kinds: set[str], notes: object) -> None:
+    facts = {"format": FORMAT, "parts": parts, "kinds": sorted(kinds), "notes": notes}
+    (path / "store.json").write_text(json.dumps(facts, sort_keys=True))
+
+
+def _write(path: Path, runs: Iterable[Run], vocab_size: int | None, sides: int) -> dict[str, Any]:
+    """The facts of each part. With no `vocab_size`, the tokens themselves are not written."""
+    reported_at = time.monotonic()
+    with ExitStack() as stack:
+        writers = {
+            name: _Writer(path / name, vocab_size, stack) for name in ("documents", "examples")
+        }
+        for run in runs:
+            writers["documents" if run.labels is None else "examples"].add(run)
             if time.monotonic() > reported_at + _REPORT_SECONDS:
-                log.info("Tokenised %s tokens in %s documents", f"{count:,}", f"{documents:,}")
+                log.info("%s tokens so far", f"{sum(w.count for w in writers.values()):,}")
                 reported_at = time.monotonic()
-    if count <= documents:
-        raise UserError(f"{files[0]} has no document of two tokens or more, so nothing to predict")
-    facts = {"format": FORMAT, "dtype": dtype.str, "documents": documents}
-    facts["digest"] = _hash([digest.hexdigest() for digest in hashes])
-    (path / "store.json").write_text(json.dumps(facts))
+        return {name: w.facts() | {"sides": sides} for name, w in writers.items() if w.count}
 
 
-def _content_hash(files: list[Path], stamps: list[tuple], stamped_at: float) -> str:
-    """Reads the files only when their stamps are new, so that starting up reads no corpus."""
-    memo = cache_dir() / "hashes" / _hash(stamps)
-    if memo.exists():
-        return memo.read_text()
-    with _lock(memo), ThreadPoolExecutor() as pool:
-        if memo.exists():
-            return memo.read_text()
-        content = _hash(list(pool.map(_file_hash, files)))
-        _check_unchanged(files, stamps)
-        if max(stamp[-1] for stamp in stamps) / 1e9 < stamped_at - _SETTLED_SECONDS:
-            write_atomically(memo, content)
-        return content
+class _Writer:
+    def __init__(self, stem: Path, vocab_size: int | None, stack: ExitStack) -> None:
+        self._stem, self._stack = stem, stack
+        self._dtype = _narrowest(vocab_size - 1) if vocab_size else None
+        self._files: dict[str, BinaryIO] = {}
+        # The keys stand in for the tokens, which would take as long to hash as to find.
+        self._hashes = {column: hashlib.sha256() for column in ("offsets", "keys", "labels")}
+        self.count = self._largest = self._key = 0
+
+    def add(self, run: Run) -> None:
+        if not self._files:
+            self._append("offsets", [0])
+        self._largest = max(self._largest, int(run.ids.max(initial=0)))
+        if self._dtype:
+            self._widen(_narrowest(self._largest))
+            self._file("tokens").write(run.ids.astype(self._dtype).data)
+
+        ids, keys, start = run.ids.data, [], 0
+        for end in run.ends.tolist():
+            keys.append(zlib.crc32(ids[start:end], self._key))
+            start, self._key = end, 0
+        self._key = zlib.crc32(ids[start:], self._key)
+        self._append("keys", keys)
+        self._append("offsets", self.count + run.ends)
+        self.count += len(run.ids)
+
+        if run.labels is not None:
+            starts = np.append(0, run.ends[:-1])
+            run.labels[starts] = IGNORED
+            self._largest = max(self._largest, int(run.labels.max()))
+            self._append("labels", run.labels)
+            self._append("needs", run.needs)
+            self._append("targets", np.add.reduceat(run.labels != IGNORED, starts))
+            self._file("places").writelines(f"{json.dumps(p)}\n".encode() for p in run.places)
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "dtype": self._dtype and self._dtype.str,
+            "largest_id": self._largest,
+            "bytes": {column: file.tell() for column, file in self._files.items()},
+            "digest": hash_of([digest.hexdigest() for digest in self._hashes.values()]),
+        }
+
+    def _append(self, column: str, values: Any) -> None:
+        block = np.asarray(values, _DTYPES[column]).tobytes()
+        self._file(column).write(block)
+        if column in self._hashes:
+            self._hashes[column].update(block)
+
+    def _file(self, column: str) -> BinaryIO:
+        if column not in self._files:
+            path = self._stem.with_suffix(f".{column}.bin")
+            self._files[column] = self._stack.enter_context(path.open("w+b"))
+        return self._files[column]
+
+    def _widen(self, dtype: np.dtype) -> None:
+        """Nothing tells in advance how large pre-tokenised ids are."""
+        assert self._dtype
+        if dtype.itemsize <= self._dtype.itemsize:
+            return
+        if narrow := self._files.pop("tokens", None):
+            Path(narrow.name).unlink()
+            narrow.seek(0)
+            while block := narrow.read(_BLOCK_TOKENS):
+                self._file("tokens").write(np.frombuffer(block, self._dtype).astype(dtype).data)
+            narrow.close()
+        self._dtype = dtype
 
 
-def _file_hash(path: Path) -> tuple[str, str]:
-    with path.open("rb") as file:
-        return path.suffix.lower(), hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _stamps(files: list[Path]) -> list[tuple]:
-    """The change time is in them because, unlike the modification time, no tool can restore it."""
-    stats = ((str(path.absolute()), path.stat()) for path in files)
-    return [(path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
-
-
-def _check_unchanged(files: list[Path], stamps: list[tuple]) -> None:
-    for path, before, after in zip(files, stamps, _stamps(files), strict=True):
-        if before != after:
-            raise UserError(f"{path} changed while it was being read; try again once it is whole")
-
-
-def _megabytes(files: list[Path]) -> float:
-    return sum(path.stat().st_size for path in files) / 1e6
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+def _narrowest(largest: int) -> np.dtype:
+    return np.min_scalar_type(largest).newbyteorder("<")

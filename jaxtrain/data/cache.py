@@ -1,0 +1,127 @@
+"""Results that are computed once, and named by a hash of what they follow from."""
+
+import hashlib
+import json
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from filelock import FileLock
+
+from jaxtrain.errors import UserError
+from jaxtrain.files import cache_dir, commit, explain_os_errors, write_atomically
+
+T = TypeVar("T")
+
+FORMAT = 1
+# A file may change again within one tick of a coarse file system's clock, and keep its times.
+_SETTLED_SECONDS = 2
+
+
+def cached(kind: str, key: object, write: Callable[[Path], None], read: Callable[[Path], T]) -> T:
+    """Reads the folder for `key`, which is written first if it is absent or damaged.
+
+    Of the processes that share a cache, one writes it while the others wait.
+    """
+    path = cache_dir() / kind / hash_of([FORMAT, key])
+
+    def attempt() -> T | None:
+        try:
+            return read(path)
+        except (FileNotFoundError, EOFError, ValueError, KeyError):
+            return None
+
+    if (found := attempt()) is not None:
+        return found
+    with explain_os_errors(f"write {path}; JAXTRAIN_CACHE moves it"), _lock(path):
+        if path.exists():
+            if (found := attempt()) is not None:
+                return found
+            shutil.rmtree(path)
+        # Some cluster file systems lock within a host only, so another host may be writing too.
+        partial = path.with_name(f"{path.name}.{socket.gethostname()}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir()
+            write(partial)
+            commit(partial, path)
+        except OSError:
+            if attempt() is None:
+                raise
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return read(path)
+
+
+def cached_arrays(
+    kind: str, key: object, compute: Callable[[], Mapping[str, Any]]
+) -> dict[str, np.ndarray]:
+    """The same for named arrays, which come back memory-mapped."""
+
+    def write(path: Path) -> None:
+        arrays = compute()
+        for name, array in arrays.items():
+            np.save(path / f"{name}.npy", array, allow_pickle=False)
+        (path / "names.json").write_text(json.dumps(list(arrays)))
+
+    def read(path: Path) -> dict[str, np.ndarray]:
+        names = json.loads((path / "names.json").read_bytes())
+        return {name: np.load(path / f"{name}.npy", mmap_mode="r") for name in names}
+
+    return cached(kind, key, write, read)
+
+
+class Content:
+    """Files as they are now."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._files, self._stamped_at = files, time.time()
+        self._stamps = self._stamp()
+        self.megabytes = sum(stamp[2] for stamp in self._stamps) / 1e6
+
+    def hash(self) -> str:
+        """Reads the files only when their stamps are new, so that starting up reads no corpus."""
+        memo = cache_dir() / "hashes" / hash_of(self._stamps)
+        if memo.exists():
+            return memo.read_text()
+        with _lock(memo), ThreadPoolExecutor() as pool:
+            if memo.exists():
+                return memo.read_text()
+            with self.unchanged():
+                content = hash_of(list(pool.map(_file_hash, self._files)))
+            if max(stamp[-1] for stamp in self._stamps) / 1e9 < self._stamped_at - _SETTLED_SECONDS:
+                write_atomically(memo, content)
+            return content
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        yield
+        for path, before, after in zip(self._files, self._stamps, self._stamp(), strict=True):
+            if before != after:
+                message = f"{path} changed while it was being read; try again once it is whole"
+                raise UserError(message)
+
+    def _stamp(self) -> list[tuple]:
+        """It has the change time because, unlike the modification time, no tool can restore it."""
+        stats = ((str(path.absolute()), path.stat()) for path in self._files)
+        return [(path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
+
+
+def hash_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _lock(path: Path) -> FileLock:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_suffix(".lock"))

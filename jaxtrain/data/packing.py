@@ -1,0 +1,64 @@
+"""Fits whole examples into rows."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+
+def best_fit(sizes: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of `sizes`, row after row, and where each row starts and the last ends.
+
+    The work is one sort, and then depends only on how many different sizes there are.
+    """
+    order = np.argsort(sizes, kind="stable")
+    counts = np.bincount(sizes)
+    cursors = np.cumsum(counts) - counts
+    members, done, widths, repeats = np.empty_like(order), 0, [], []
+    for row, times in _rows(counts, capacity):
+        widths.append(row.total())
+        repeats.append(times)
+        block, column = members[done : done + times * widths[-1]].reshape(times, -1), 0
+        for size, count in row.items():
+            taken = order[cursors[size] : cursors[size] + times * count]
+            block[:, column : column + count] = taken.reshape(times, count)
+            cursors[size] += len(taken)
+            column += count
+        done += block.size
+    return members, np.append(0, np.cumsum(np.repeat(widths, repeats), dtype=np.int64))
+
+
+def _rows(counts: np.ndarray, capacity: int) -> Iterator[tuple[Counter[int], int]]:
+    """Uses up `counts`. Yields the sizes in a row, and how many rows are like it.
+
+    A row takes the largest size that fits, again and again. Where that would leave a gap that
+    nothing fits, it takes two that fit exactly, which saves 2% of the rows of short examples.
+    """
+    left = np.flatnonzero(counts).tolist()
+
+    def take(size: int, count: int) -> None:
+        counts[size] -= count
+        if count and not counts[size]:
+            del left[bisect_right(left, size) - 1]
+
+    while left:
+        row, room = Counter[int](), capacity
+        while fitting := bisect_right(left, room):
+            largest = left[fitting - 1]
+            pair = _pair(counts, room, left[0], largest) if 0 < room - largest < left[0] else ()
+            for size in pair or [largest]:
+                take(size, 1)
+                row[size] += 1
+                room -= size
+        more = min(int(counts[size]) // count for size, count in row.items())
+        for size, count in row.items():
+            take(size, more * count)
+        yield row, more + 1
+
+
+def _pair(counts: np.ndarray, room: int, smallest: int, largest: int) -> tuple[int, ...]:
+    """Two sizes that are left and add up to `room`, as near to each other as can be."""
+    larger = np.arange((room + 1) // 2, min(room - smallest, largest) + 1)
+    found = larger[(counts[larger] > (2 * larger == room)) & (counts[room - larger] > 0)]
+    return (int(found[0]), room - int(found[0])) if len(found) else ()
