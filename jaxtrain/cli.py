@@ -47,7 +47,7 @@ def prepare(config: ConfigName, overrides: Overrides = None) -> None:
 
     log_to_stderr(verbose=True)
     _, corpus = prepare_data(load_config(config, overrides or ()))
-    print(printable("\n".join(corpus.describe())))
+    print(printable(corpus.report()))
 
 
 @app.command()

@@ -15,7 +15,6 @@ from jaxtrain.checkpoint.manager import Checkpoints, Progress
 from jaxtrain.config import Config
 from jaxtrain.config.schema import amend
 from jaxtrain.data.corpus import Corpus, prepare
-from jaxtrain.data.tokenizers import load_tokenizer
 from jaxtrain.errors import RunError, UserError
 from jaxtrain.files import cache_dir
 from jaxtrain.folder import RunFolder, changes
@@ -39,8 +38,8 @@ def open_run(config: Config) -> Iterator[Run]:
     mesh, folder = config.mesh.build(jax.devices()), RunFolder(config.run.dir)
     call = check_layout(config, mesh)
     config, corpus = hosts.together(lambda: prepare_data(config))
-    _check_same("data", [rows.store.digest for rows in corpus.splits().values()])
-    digest = corpus.train.store.digest
+    _check_same("data", [corpus.digest, corpus.eval_digest])
+    digest = corpus.digest
 
     with ExitStack() as stack:
         stack.enter_context(_explain_memory_errors())
@@ -67,13 +66,13 @@ def open_run(config: Config) -> Iterator[Run]:
 
 def prepare_data(config: Config) -> tuple[Config, Corpus]:
     """The corpus, and the config with the vocabulary's size filled in."""
-    tokenizer = load_tokenizer(config.data)
-    needed = tokenizer.vocab_size
+    corpus = prepare(config.data, config.train.objective)
+    needed = corpus.vocab_size
     size = config.model.vocab_size or needed
-    found = f"data.tokenizer={config.data.tokenizer} has {needed} tokens"
+    owner = f"data.tokenizer={corpus.tokenizer.name}" if corpus.tokenizer else "the data"
+    found = f"{owner} has {needed} tokens"
     if size < needed:
         raise UserError(f"{found}, more than model.vocab_size={size}; raise that, or leave it out")
-    corpus = prepare(config.data, tokenizer)
     if size > 2 * needed:
         log.info("Most of model.vocab_size=%d goes unused: %s", size, found)
     return amend(config, "model", vocab_size=size), corpus

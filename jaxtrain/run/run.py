@@ -12,7 +12,7 @@ from jaxtrain.checkpoint.manager import Checkpoints, Progress
 from jaxtrain.config import Config
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.loader import load_batches
-from jaxtrain.data.order import in_order, shuffled
+from jaxtrain.data.order import in_order
 from jaxtrain.folder import RunFolder
 from jaxtrain.monitor.display import Display
 from jaxtrain.monitor.metrics import MetricsFile, read_rows
@@ -49,7 +49,7 @@ class Run:
 
     def batches(self, step: Step) -> Iterator[tuple[int, Any]]:
         """The batches that are left, each after the count of examples that it brings the run to."""
-        source = shuffled(self._corpus.train, self.config.run.seed, self._examples.stop)
+        source = self._corpus.source(self.config.run.seed, self._examples.stop)
         rows = self.config.train.batch_size
         return load_batches(source, self._examples, rows, step.batch_sharding)
 
