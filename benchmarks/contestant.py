@@ -26,7 +26,7 @@ def jax_step(config: Config, tokens: np.ndarray) -> tuple[Callable[[], float], d
     device = jax.devices()[0]
     mesh = config.mesh.build([device])
     if config.train.attention == "auto":
-        config = amend(config, "train", attention=choose_backend(check_layout(config, mesh)[0]))
+        config = amend(config, "train", attention=choose_backend(check_layout(config, mesh)))
     step = jaxtrain.build_step(config, mesh)
     positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
     weights = (positions < tokens.shape[1] - 1).astype(np.float32)
@@ -54,7 +54,9 @@ def main(framework: str, allocator: str, name: str, *overrides: str) -> None:
         tune_allocator()
     config = jaxtrain.load_config(name, overrides)
     shape = (config.train.batch_size, config.data.seq_len)
-    tokens = np.random.default_rng(0).integers(config.model.vocab_size, size=shape, dtype=np.int32)
+    tokens = np.random.default_rng(0).integers(
+        config.model.vocab_size or 256, size=shape, dtype=np.int32
+    )
     if framework == "torch":
         from benchmarks.peer import torch_step
 

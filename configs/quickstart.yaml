@@ -7,3 +7,4 @@ schedule: {name: cosine, warmup_steps: 30}
 eval: {every: 200}
 checkpoint: {every: 400}
 log: {every: 50}
+sample: {prompt: "The function ", max_tokens: 110, temperature: 0.6}

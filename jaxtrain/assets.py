@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.data.tokenizers import Tokenizer
+from jaxtrain.files import write_atomically
 from jaxtrain.hub import Repository
 from jaxtrain.models.family import Family
 from jaxtrain.models.hf.mapping import CARRIED
@@ -43,7 +44,7 @@ def stop_ids(assets: Repository, tokenizer: Tokenizer) -> set[int]:
 
 
 def write_json(path: Path, tree: dict[str, Any]) -> None:
-    path.write_text(json.dumps(tree, indent=2, sort_keys=True) + "\n")
+    write_atomically(path, json.dumps(tree, indent=2, sort_keys=True) + "\n")
 
 
 def _ids(value: Any) -> list[int]:

@@ -47,12 +47,12 @@ class Dtype(StrEnum):
 def train(config: ConfigName, overrides: Overrides = None, cpu_devices: CpuDevices = None) -> None:
     """Start a run, or resume the one in run.dir."""
     from jaxtrain.config import load_config
-    from jaxtrain.run.pretrain import pretrain
+    from jaxtrain.run import builtin
     from jaxtrain.run.process import start_process
 
     loaded = load_config(config, overrides or ())
     start_process(cpu_devices)
-    pretrain(loaded)
+    builtin.train(loaded)
 
 
 @app.command()

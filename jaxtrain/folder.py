@@ -19,8 +19,10 @@ from jaxtrain.files import explain_os_errors, user_path, write_atomically
 FORMAT = 1
 
 # These give the weights, the optimizer's state and the data's position their meaning.
-_FIXED = ("model.", "lora.", "train.freeze", "train.objective", "optimizer.name")
-_FIXED += ("run.seed", "data.seq_len", "data.pack")
+_FIXED = (
+    *("model.", "lora.", "train.freeze", "train.objective", "optimizer.name"),
+    *("run.seed", "data.seq_len", "data.pack"),
+)
 
 
 class RunFolder:

@@ -33,10 +33,11 @@ def main() -> None:
         state = run.state(step)  # restored, or new
         batches = run.batches(step)  # from where the run stands
         hooks = run.hooks(step)  # logging, evaluation, checkpoints; add a jaxtrain.Hook of yours
-        jaxtrain.fit(step, state, run.progress, batches, hooks)
+        state = jaxtrain.fit(step, state, run.progress, batches, hooks)
 
+    sample = run.sample(step, state)  # None, unless the config has that section
     if jax.process_index() == 0:
-        print(run.summary())
+        print(run.summary(), *[sample] if sample else [], sep="\n\n")
 
 
 if __name__ == "__main__":

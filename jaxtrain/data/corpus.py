@@ -63,10 +63,13 @@ class Corpus:
         return self.held_out.digest if self.held_out else None
 
     @property
+    def largest_id(self) -> int:
+        return max(store.largest_id for store in self._stores())
+
+    @property
     def vocab_size(self) -> int:
-        """The least that a model needs."""
-        sizes = [store.largest_id + 1 for store in self._stores()]
-        return max([*sizes, self.tokenizer.vocab_size if self.tokenizer else 0])
+        """What covers the data and the tokenizer."""
+        return max(self.largest_id + 1, self.tokenizer.vocab_size if self.tokenizer else 0)
 
     def describe(self) -> list[str]:
         """A few lines for the start of a run."""

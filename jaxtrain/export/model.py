@@ -26,7 +26,8 @@ def export_model(saved: SavedModel, out: str, dtype: str | None) -> str:
     with new_folder(out, last=assets.CONFIG) as folder:
         carried = copy_assets(source, folder)
         dtype = dtype or carried["dtype"]
-        shards, places = _shards(source.tensors), {}
+        shards = _shards(source.tensors)
+        places: dict[str, str] = {}
         for number, shard in enumerate(shards, 1):
             file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
             _write_shard(folder / file, source, shard, dtype)

@@ -1,6 +1,7 @@
 """The weights to export, read onto the host a few at a time."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -43,4 +44,5 @@ class Source:
             {k: jax.ShapeDtypeStruct(part[k].shape, part[k].dtype) for k in names if k in part}
             for part in (self.shapes.params, self.shapes.frozen)
         )
-        return self.saved.state(self.shapes._replace(params=params, frozen=frozen)).weights
+        wanted: dict[str, Any] = {"params": params, "frozen": frozen}
+        return self.saved.state(self.shapes._replace(**wanted)).weights

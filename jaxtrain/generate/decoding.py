@@ -117,9 +117,9 @@ class Generator:
             (rows, width), slots = tokens.shape, cache[0][0].shape[1]
             new = constrain(slot + jnp.arange(width) - starts[:, None], "batch", None)
             every = constrain(jnp.arange(slots) - starts[:, None], "batch", None)
-            segments = [jnp.where(at < 0, PADDING, 0).astype(jnp.int32) for at in (new, every)]
-            batch = TextBatch(tokens, None, jnp.maximum(new, 0), segments[0], None)
-            mask = Mask(True, None, *segments, q_positions=new, kv_positions=every)
+            new_ids, all_ids = (jnp.where(at < 0, jnp.int32(PADDING), 0) for at in (new, every))
+            batch = TextBatch(tokens, None, jnp.maximum(new, 0), new_ids, None)
+            mask = Mask(True, None, new_ids, all_ids, q_positions=new, kv_positions=every)
             context = replace(model.context(batch, None, "portable"), mask=mask)
 
             layers = [KVCache(keys, values, slot) for keys, values in cache]

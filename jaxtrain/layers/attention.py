@@ -72,7 +72,8 @@ class Attention(nnx.Module):
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rope:
-            q, k = map(context.rotations[context.ropes.index(self.rope)], (q, k))
+            rotate = context.rotations[context.ropes.index(self.rope)]
+            q, k = rotate(q), rotate(k)
         if context.cache:
             k, v = context.cache.extend(k, v)
 

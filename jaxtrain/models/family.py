@@ -36,8 +36,8 @@ class Family(DecoderConfig):
         return RMSNorm(dim, self.norm_eps)
 
     def attention(self, rngs: nnx.Rngs, **options: Any) -> Attention:
-        sizes = (self.dim, self.heads, self.kv_heads, self.head_dim)
-        return Attention(*sizes, dropout=self.attention_dropout, **self._init(rngs), **options)
+        options |= self._init(rngs) | {"dropout": self.attention_dropout}
+        return Attention(self.dim, self.heads, self.kv_heads, self.head_dim, **options)
 
     def mlp(self, rngs: nnx.Rngs, bias: bool = False) -> MLP:
         shape = (self.dim, self.mlp_dim, self.activation)

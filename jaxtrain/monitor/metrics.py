@@ -41,7 +41,7 @@ class MetricsFile:
     def __init__(self, path: Path, resumed_step: int) -> None:
         self._path = path
         rows = read_rows(path)
-        kept = [row for row in rows if row["step"] <= resumed_step]
+        kept = [row for row in rows if resumed_step and row["step"] <= resumed_step]
         self.evaluated_step = max((row["step"] for row in kept if "eval_loss" in row), default=0)
         with explain_os_errors(f"write {path}"):
             if rows and not resumed_step:

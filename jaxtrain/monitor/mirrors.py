@@ -36,7 +36,7 @@ class Mirrors:
         self._waiting: dict[str, Callable[[], Mirror]] = {}
         # Even if a mirror is off now, a later resume may turn it on again.
         with self._guard("TensorBoard"):
-            rewind(events := folder / "tensorboard", resumed_step)
+            rewind(events := folder / "tensorboard", resumed_step or -1)
             if config.tensorboard:
                 self._waiting["TensorBoard"] = lambda: EventFile(events, resumed_step)
         with self._guard("W&B"):

@@ -151,3 +151,13 @@ def together(action: Callable[[], T]) -> T:
 def from_primary(action: Callable[[], T]) -> T:
     """Runs `action` on the primary alone, and gives all processes its result (JSON) or error."""
     return gather(together(lambda: action() if is_primary() else None))[0]
+
+
+def check_same(what: str, value: object) -> None:
+    """Refuses processes that differ in `value`, which goes as JSON."""
+    first, *others = gather(value)
+    for index, other in enumerate(others, 1):
+        if other != first:
+            raise UserError(
+                f"process {index} and process 0 differ in their {what}; make it the same"
+            )

@@ -17,6 +17,7 @@ from jaxtrain.config.schema import amend
 from jaxtrain.data.corpus import Corpus, prepare
 from jaxtrain.errors import RunError, UserError
 from jaxtrain.files import cache_dir
+from jaxtrain.fitting import check_tokenizer, fit_vocabulary
 from jaxtrain.folder import RunFolder, changes
 from jaxtrain.monitor.wandb import check_installed
 from jaxtrain.parallel import hosts
@@ -35,12 +36,12 @@ def open_run(config: Config) -> Iterator[Run]:
 
     On leaving, it waits for the last checkpoint to be written.
     """
-    _check_same("config", config.model_dump())
+    hosts.check_same("config", config.model_dump())
     hosts.from_primary(lambda: check_installed(config.log))
     mesh, folder = config.mesh.build(jax.devices()), RunFolder(config.run.dir)
-    call = check_layout(config, mesh)
+    calls = check_layout(config, mesh)
     config, corpus = hosts.together(lambda: prepare_data(config))
-    _check_same("data", [corpus.digest, corpus.eval_digest])
+    hosts.check_same("data", [corpus.digest, corpus.eval_digest])
     digest = corpus.digest
 
     with ExitStack() as stack:
@@ -51,14 +52,14 @@ def open_run(config: Config) -> Iterator[Run]:
         if not record:
             record = {"data": digest, "changes": [], "config": config.model_dump()}
             hosts.from_primary(lambda: folder.write(config, record))
-        checkpoints = Checkpoints(folder.checkpoints, config.checkpoint)
+        checkpoints = Checkpoints(folder.checkpoints, folder.constants, config.checkpoint)
         stack.callback(checkpoints.close)
         progress = checkpoints.newest()
-        _check_same("newest checkpoint", progress)
+        hosts.check_same("newest checkpoint", progress)
         steps, examples = _what_is_left(config, len(corpus.train), progress)
 
         record["changes"] += _note_changes(record, config, progress, is_finished=not examples)
-        record["attention"] = hosts.from_primary(lambda: _attention(config, call, record))
+        record["attention"] = hosts.from_primary(lambda: _attention(config, calls, record))
         if examples:
             hosts.from_primary(lambda: folder.write(config, record))
         backend = record["attention"]["backend"]
@@ -68,16 +69,11 @@ def open_run(config: Config) -> Iterator[Run]:
 
 def prepare_data(config: Config) -> tuple[Config, Corpus]:
     """The corpus, and the config with the vocabulary's size filled in."""
+    check_tokenizer(config)
     corpus = prepare(config.data, config.train.objective)
-    needed = corpus.vocab_size
-    size = config.model.vocab_size or needed
-    owner = f"data.tokenizer={corpus.tokenizer.name}" if corpus.tokenizer else "the data"
-    found = f"{owner} has {needed} tokens"
-    if size < needed:
-        raise UserError(f"{found}, more than model.vocab_size={size}; raise that, or leave it out")
-    if size > 2 * needed:
-        log.info("Most of model.vocab_size=%d goes unused: %s", size, found)
-    return amend(config, "model", vocab_size=size), corpus
+    if config.sample and not corpus.tokenizer:
+        raise UserError("the sample needs a tokenizer; set data.tokenizer, or sample=null")
+    return fit_vocabulary(config, corpus), corpus
 
 
 def _what_is_left(config: Config, rows: int, progress: Progress) -> tuple[int, range]:
@@ -108,7 +104,7 @@ def _note_changes(
         if not is_finished:
             log.info("From step %d, %s is %s and no longer %s", progress.step + 1, key, new, old)
             notes.append({"step": progress.step + 1, "key": key, "from": old, "to": new})
-        elif not key.startswith(("mesh.", "log.", "checkpoint.", "profile.")):
+        elif not key.startswith(("mesh.", "log.", "checkpoint.", "profile.", "sample.")):
             raise UserError(
                 f"{config.run.dir} holds a finished run with {key}={old}; for {key}={new}, set "
                 "another run.dir, or make this run longer"
@@ -116,16 +112,17 @@ def _note_changes(
     return notes
 
 
-def _attention(config: Config, call: Call, record: dict[str, Any]) -> dict[str, str]:
+def _attention(config: Config, calls: list[Call], record: dict[str, Any]) -> dict[str, str]:
     """Back ends round differently, so a resumed run keeps the one that it had, if it can."""
-    situation = f"{config.train.attention} on {jax.local_devices()[0].device_kind} for {call}"
+    situation = f"{config.train.attention} on {jax.local_devices()[0].device_kind} for {calls}"
     if config.train.attention != "auto":
         return {"backend": config.train.attention, "for": situation}
     earlier = record.get("attention")
-    if earlier and earlier["for"] == situation and earlier["backend"] in eligible_backends(call):
+    eligible = set.intersection(*({*eligible_backends(call)} for call in calls))
+    if earlier and earlier["for"] == situation and earlier["backend"] in eligible:
         return dict(earlier)
     try:
-        return {"backend": choose_backend(call, cache_dir() / "kernels"), "for": situation}
+        return {"backend": choose_backend(calls, cache_dir() / "kernels"), "for": situation}
     except RuntimeError as error:
         raise RunError(f"{error}; name a back end with train.attention") from error
 
@@ -141,15 +138,6 @@ def _explain_memory_errors() -> Iterator[None]:
             "a device ran out of memory; raise train.microbatches, set train.remat=full, or shard "
             f"over more devices with mesh.fsdp. The cause: {str(error).splitlines()[0]:.300}"
         ) from error
-
-
-def _check_same(what: str, value: object) -> None:
-    first, *others = hosts.gather(value)
-    for index, other in enumerate(others, 1):
-        if other != first:
-            raise UserError(
-                f"process {index} and process 0 differ in their {what}; make it the same"
-            )
 
 
 def _check_shared(folder: RunFolder) -> None:

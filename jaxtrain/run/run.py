@@ -1,6 +1,7 @@
 """An open run, and the parts that it gives to the loop."""
 
 import logging
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,17 +9,24 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxtrain.assets import stop_ids, write_settings
 from jaxtrain.checkpoint.manager import Checkpoints, Progress
 from jaxtrain.config import Config
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.loader import load_batches
 from jaxtrain.data.order import in_order
+from jaxtrain.errors import printable
+from jaxtrain.files import explain_os_errors
 from jaxtrain.folder import RunFolder
+from jaxtrain.generate.decoding import Generator
+from jaxtrain.generate.text import Writer
+from jaxtrain.hub import Repository
+from jaxtrain.models.hf.weights import PretrainedWeights
 from jaxtrain.monitor.display import Display
 from jaxtrain.monitor.metrics import MetricsFile, read_rows
 from jaxtrain.monitor.mirrors import Mirrors
 from jaxtrain.monitor.peak import peak_tflops
-from jaxtrain.parallel.hosts import from_primary, is_primary
+from jaxtrain.parallel.hosts import check_same, from_primary, is_primary, together
 from jaxtrain.train.hooks import Evaluate, Log, Profile, Save, StopWhenDiverged
 from jaxtrain.train.loop import Hook
 from jaxtrain.train.state import TrainState
@@ -40,13 +48,14 @@ class Run:
     _examples: range
 
     def state(self, step: Step) -> TrainState:
-        """The newest checkpoint's state, or else the initial one."""
+        """The newest checkpoint's state, or else the pretrained or the random one."""
         self._describe(step)
         if not self.progress.step:
-            return step.init()
+            return self._first_state(step)
         what = "Resuming from" if self._examples else "This run has already finished, at"
         log.info("%s step %d", what, self.progress.step)
-        return self._checkpoints.restore(self.progress.step, step.shapes)
+        changing, constants = self._checkpoints.restore(self.progress.step, *step.shapes.parts())
+        return TrainState(**changing, **constants)
 
     def batches(self, step: Step) -> Iterator[tuple[int, Any]]:
         """The batches that are left, each after the count of examples that it brings the run to."""
@@ -74,7 +83,8 @@ class Run:
             source, rows = in_order(held_out, count), config.train.batch_size
             batches = partial(load_batches, source, range(count), rows, step.batch_sharding)
             evaluated = from_primary(lambda: metrics and metrics.evaluated_step) or 0
-            hooks.append(Evaluate(config.eval.every, last, step.evaluate, batches, evaluated))
+            at_start = config.eval.at_start
+            hooks.append(Evaluate(config.eval.every, last, step, batches, evaluated, at_start))
         return [*hooks, StopWhenDiverged(config.train.max_skipped_steps, last)]
 
     def summary(self) -> str:
@@ -87,22 +97,50 @@ class Run:
         ]
         return "  ".join([f"{self._folder.path}: step {latest.get('step', 0)}", *losses])
 
+    def sample(self, step: Step, state: TrainState) -> str | None:
+        """The model's text for the `sample` section, if there is one. All processes call it."""
+        if not (sample := self.config.sample):
+            return None
+        tokenizer = self._corpus.tokenizer
+        assert tokenizer is not None
+        generator = Generator(step.model(state), self.mesh, self.config.train.dtype)
+        stops = from_primary(lambda: [*stop_ids(Repository(str(self._folder.assets)), tokenizer)])
+        writer = Writer(generator, tokenizer, stops, sample)
+        (result,) = writer.complete([writer.encode(sample.prompt, [] if sample.chat else None)], 1)
+        return printable(sample.prompt + "\n" * sample.chat + result["completion"])
+
+    def _first_state(self, step: Step) -> TrainState:
+        model, weights, dtype = self.config.model, {}, "float32"
+        if model.pretrained:
+            log.info("Loading %s", model.pretrained)
+            source = together(lambda: PretrainedWeights(model, step.shapes.weights))
+            check_same(f"files of {model.pretrained}", source.fingerprint())
+            weights, dtype = together(source.load), source.dtype
+        from_primary(lambda: self._keep_assets(dtype))
+        return step.init(weights)
+
+    def _keep_assets(self, dtype: str) -> None:
+        folder = self._folder.assets
+        with explain_os_errors(f"write {folder}"):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            self._corpus.save_tokenizer(folder)
+            write_settings(folder, self.config.model, self._corpus.tokenizer, dtype)
+
     def _describe(self, step: Step) -> None:
-        train, device = self.config.train, self.mesh.devices.flat[0]
-        count = sum(leaf.size for leaf in step.shapes.params.values())
-        layout = ", ".join(f"{axis} {size}" for axis, size in self.mesh.shape.items())
+        model, train, device = self.config.model, self.config.train, self.mesh.devices.flat[0]
         for line in self._corpus.describe():
             log.info("%s", line)
-        log.info(
-            "%s with %s parameters, in %s", self.config.model.family, f"{count:,}", train.dtype
+        count, trained = (
+            sum(leaf.size for leaf in weights.values())
+            for weights in (step.shapes.weights, step.shapes.params)
         )
-        log.info(
-            "%d × %s (%s); %s attention",
-            self.mesh.size,
-            device.device_kind,
-            layout,
-            train.attention,
-        )
+        share = f", of which {trained:,} are trained" if trained < count else ""
+        log.info("%s with %s parameters%s, in %s", model.family, f"{count:,}", share, train.dtype)
+        layout = ", ".join(f"{axis} {size}" for axis, size in self.mesh.shape.items())
+        kernel = train.attention
+        how = "no kernel, for model.attention_dropout, in" if model.attention_dropout else kernel
+        log.info("%d × %s (%s); %s attention", self.mesh.size, device.device_kind, layout, how)
         if is_primary() and (warmup := self.config.schedule.warmup_steps) > (train.steps or 0):
             log.warning("the run ends before schedule.warmup_steps=%d, below its peak rate", warmup)
         if device.platform != "cpu" and train.dtype == "float32":

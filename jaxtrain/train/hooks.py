@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 
 class EvalConfig(Section):
     every: Count | None = 1000
-    """Steps between evaluations on `data.eval`; null for the last step alone."""
+    """Steps between evaluations on held-out data; null for the last step alone."""
+    at_start: bool = False
+    """Whether to evaluate before the first step too, as step 0."""
     max_rows: Count | None = None
     """Evaluates on the first rows only."""
 
@@ -60,10 +62,12 @@ class Evaluate(Periodic):
     batches: Callable[[], Iterable[tuple[int, Any]]]
     evaluated_step: int
     """The newest on record. A run may have stopped between a checkpoint and its evaluation."""
+    at_start: bool
 
     def start(self, state: TrainState, progress: Progress) -> Row | None:
         is_owed = self.is_due(progress.step) and self.evaluated_step < progress.step
-        return self.visit(state, progress) if is_owed else None
+        is_first = self.at_start and not progress.step
+        return self.visit(state, progress) if is_owed or is_first else None
 
     def visit(self, state: TrainState, progress: Progress) -> Row:
         return {f"eval_{k}": v for k, v in evaluate(self.step, state, self.batches()).items()}

@@ -11,32 +11,31 @@ from jaxtrain.data.corpus import prepare_eval
 from jaxtrain.data.loader import load_batches
 from jaxtrain.data.order import in_order
 from jaxtrain.errors import UserError
+from jaxtrain.fitting import check_tokenizer, fit_vocabulary
 from jaxtrain.parallel import hosts
 from jaxtrain.parallel.rules import shards
 from jaxtrain.saved import SavedModel
 from jaxtrain.train.hooks import evaluate
-from jaxtrain.vocabulary import check_vocabulary
 
-KEYS = ("data.*", "mesh.*", "eval.max_rows", "dpo.beta")
-KEYS += tuple(
-    f"train.{key}"
-    for key in ("objective", "batch_size", "microbatches", "dtype", "attention", "scan")
+KEYS = (
+    *("data.*", "mesh.*", "eval.max_rows", "dpo.beta", "train.objective", "train.batch_size"),
+    *("train.microbatches", "train.dtype", "train.attention", "train.scan"),
 )
 
 
 def evaluate_model(saved: SavedModel) -> dict[str, Any]:
     """The objective's terms on `data.eval` or, without that, on the split that was held out."""
     config, mesh = saved.config, saved.mesh()
-    if not saved.run and config.data.eval is None and config.data.train is None:
-        raise UserError("name the text to evaluate on, with data.eval=FILE")
+    if not saved.run:
+        check_tokenizer(config)
     if config.train.objective == "dpo" and not (
         saved.run and saved.run.read_record()["config"]["dpo"]
     ):
         raise UserError("train.objective=dpo needs a run of dpo, which holds the reference model")
     corpus = hosts.together(lambda: prepare_eval(config.data, config.train.objective))
-    if not (rows := corpus.eval):
-        raise UserError(f"{saved.name} held no data out; name some with data.eval=FILE")
-    check_vocabulary(config, corpus)
+    fit_vocabulary(config, corpus)
+    rows = corpus.eval
+    assert rows is not None
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         size = config.train.batch_size
         size += -size % (shards("batch") * config.train.microbatches)

@@ -12,6 +12,7 @@ from jaxtrain.assets import stop_ids
 from jaxtrain.build import build_blueprint
 from jaxtrain.data.tokenizers import load_tokenizer
 from jaxtrain.errors import UserError, printable
+from jaxtrain.fitting import check_tokenizer
 from jaxtrain.generate.config import Sampling
 from jaxtrain.generate.decoding import Generator
 from jaxtrain.generate.text import Writer
@@ -27,6 +28,8 @@ def open_writer(saved: SavedModel, sampling: Sampling) -> Writer:
     config, mesh = saved.config, saved.mesh(is_for_decoding=True)
     if config.data.tokenizer is None:
         raise UserError(f"{saved.name} has no tokenizer.json; name one with data.tokenizer=PATH")
+    if not saved.run:
+        check_tokenizer(config)
     tokenizer = load_tokenizer(config.data)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         config.model.check_mesh()

@@ -8,7 +8,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -32,17 +32,20 @@ Inputs = tuple[jax.Array, jax.Array, jax.Array, Mask, jax.Array]
 """q, k, v, the mask and the output's cotangent."""
 
 
-def choose_backend(call: Call, cache_dir: Path | None = None) -> str:
+def choose_backend(call: Call | Sequence[Call], cache_dir: Path | None = None) -> str:
     """The fastest back end that agrees with the reference on this process's first device.
 
+    Given several calls, as of layers with and without a window, it serves all of them.
     Call it outside `jax.jit` and outside any mesh, and pass the name on as a static argument.
     A choice among several is kept in `cache_dir` until the device, the libraries or the kernels
     change. One that followed a failure is not kept, so that the warning comes every time.
     """
-    candidates = eligible_backends(call)
+    calls = [call] if isinstance(call, Call) else list(call)
+    eligible = [eligible_backends(each) for each in calls]
+    candidates = [name for name in eligible[0] if all(name in names for names in eligible)]
     if len(candidates) == 1:
         return candidates[0]
-    entry = cache_dir and cache_dir / f"attention-{_cache_key(call)}.txt"
+    entry = cache_dir and cache_dir / f"attention-{_cache_key(calls)}.txt"
     if entry and entry.exists() and (name := entry.read_text(errors="replace")) in candidates:
         return name
 
@@ -50,8 +53,9 @@ def choose_backend(call: Call, cache_dir: Path | None = None) -> str:
     for name in candidates:
         log.info("Trying %s attention on this device; naming a back end skips this", name)
         try:
-            if (error := largest_error(name, call)) <= TOLERANCE[call.dtype]:
-                seconds[name] = median_seconds(name, call)
+            error = max(largest_error(name, each) for each in calls)
+            if error <= TOLERANCE[calls[0].dtype]:
+                seconds[name] = sum(median_seconds(name, each) for each in calls)
                 continue
             fault = f"it DISAGREES with the reference, by a relative error of {error:.3g}"
         except Exception as failure:  # Compilers and drivers raise anything.
@@ -149,9 +153,9 @@ def sample_inputs(call: Call, documents: int = 3) -> Inputs:
     )
 
 
-def _cache_key(call: Call) -> str:
+def _cache_key(calls: list[Call]) -> str:
     driver = jax.local_devices()[0].client.platform_version
-    facts = [repr(call), repr(Target.current()), driver, os.environ.get("XLA_FLAGS"), _software()]
+    facts = [repr(calls), repr(Target.current()), driver, os.environ.get("XLA_FLAGS"), _software()]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 

@@ -10,8 +10,7 @@ import pytest
 
 import jaxtrain
 from jaxtrain import RunError, UserError
-from jaxtrain.run import opening
-from jaxtrain.run.pretrain import pretrain
+from jaxtrain.run import builtin, opening
 from jaxtrain.train.hooks import Evaluate
 from tests.support import tiny
 
@@ -57,7 +56,7 @@ def test_a_run_resumes_on_another_mesh_from_its_own_config(unbroken, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train([*tiny.run_settings(tmp_path), *COMMON], Crash(3))
     layout = ["mesh.tensor=2", "mesh.data=2", "train.scan=true"]
-    pretrain(jaxtrain.load_config(tmp_path / "run/config.yaml", layout))
+    builtin.train(jaxtrain.load_config(tmp_path / "run/config.yaml", layout))
     expected = tiny.metric(unbroken[0], "loss")
     np.testing.assert_allclose(tiny.metric(tmp_path / "run", "loss"), expected, atol=1e-5)
 
@@ -79,7 +78,7 @@ def test_evaluation_counts_every_byte_once(unbroken):
 
 def test_a_finished_run_is_left_as_it_is(unbroken, capsys):
     before = (unbroken[0] / "metrics.jsonl").read_text()
-    pretrain(tiny.config(*unbroken[1]))
+    builtin.train(tiny.config(*unbroken[1]))
     assert (unbroken[0] / "metrics.jsonl").read_text() == before
     assert f"step 6  loss {tiny.metric(unbroken[0], 'loss')[-1]:.4f}" in capsys.readouterr().out
 

@@ -8,10 +8,12 @@ from jaxtrain.run.opening import open_run
 from jaxtrain.train.loop import fit
 
 
-def pretrain(config: Config) -> None:
-    """Starts or resumes `run.dir`, and prints its last losses once they are saved."""
+def train(config: Config) -> None:
+    """Starts or resumes `run.dir`, and prints its last losses and any sample once it is saved."""
     with open_run(config) as run:
         step = build_step(run.config, run.mesh)
-        fit(step, run.state(step), run.progress, run.batches(step), run.hooks(step))
+        state = fit(step, run.state(step), run.progress, run.batches(step), run.hooks(step))
     if is_primary():
         print(printable(run.summary()))
+    if (sample := run.sample(step, state)) and is_primary():
+        print(f"\n{sample}")
