@@ -75,6 +75,8 @@ def open_model(name: str, overrides: Sequence[str], keys: Sequence[str]) -> Save
     tree, assets = run.read_record()["config"], Repository(str(run.assets))
     tree |= {"mesh": {}, "dpo": None if _changes_objective(overrides) else tree["dpo"]}
     tree["train"] |= {"steps": 1, "epochs": None, "attention": "auto"}
+    if any(override.startswith("data.eval=") for override in overrides):
+        tree["data"]["eval_fraction"] = None
     tree |= {"profile": None}
     if assets.find("tokenizer.json"):
         tree["data"] |= {"tokenizer": str(run.assets), "eos_token": None, "chat_template": None}

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -37,3 +38,31 @@ def _logs_reach_caplog():
     for name in ("jaxtrain", "kernels_pallas"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate, logger.level = [], True, logging.NOTSET
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `jaxtrain` in this process, and gives its exit code, its output and its errors."""
+    from jaxtrain import cli
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jaxtrain", *map(str, arguments)])
+        monkeypatch.setattr("jaxtrain.run.process.tune_allocator", lambda: False)
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def succeed(command):
+    """As `command`, for one that must succeed. Gives its output."""
+
+    def run(*arguments):
+        code, output, errors = command(*arguments)
+        assert code == 0, errors
+        return output
+
+    return run

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from jaxtrain.config import syntax
 from jaxtrain.config.messages import explain
 from jaxtrain.config.schema import Config
+from jaxtrain.data.config import DataConfig
 from jaxtrain.errors import UserError, suggest
 from jaxtrain.files import explain_os_errors
 from jaxtrain.hub import Repository
@@ -41,11 +42,13 @@ def with_pretrained(tree: dict[str, Any]) -> dict[str, Any]:
     model, data = tree.get("model"), tree.get("data") or {}
     if not (isinstance(model, dict) and isinstance(name := model.get("pretrained"), str) and name):
         return tree
-    tree = tree | {"model": pretrained.complete(model)}
-    is_unset = isinstance(data, dict) and data.get("tokenizer") is None
-    if is_unset and Repository(name).find("tokenizer.json"):
-        tree["data"] = data | {"tokenizer": name}
-    return tree
+    model = pretrained.complete(model)
+    if isinstance(data, dict):
+        if data.get("tokenizer") is None and Repository(name).find("tokenizer.json"):
+            data = data | {"tokenizer": name}
+        if isinstance(most := model["max_positions"], int):
+            data = {"seq_len": min(DataConfig().seq_len, most)} | data
+    return tree | {"model": model, "data": data}
 
 
 def validate(tree: dict[str, Any]) -> Config:

@@ -74,6 +74,11 @@ def _base(source: Source) -> Repository:
         raise UserError(f"{source.saved.name} has no model.pretrained to adapt; {advice}")
     if whole := [name for name in source.shapes.params if not is_adapter(name)]:
         raise UserError(f"{whole[0]} was trained too, which an adapter cannot hold; {advice}")
+    if "output.adapter.a" in source.shapes.weights and model.hf.modules["output"] != "lm_head":
+        # PEFT would drop an adapter under the other name, with no more than a warning.
+        raise UserError(
+            f"versions of transformers name {model.family}'s head differently; {advice}"
+        )
     if "vision_config" in model.ignore:
         raise UserError(f"only the text part of {model.pretrained} was loaded; {advice}")
     for key, value in read_config(model.pretrained, model.ignore):

@@ -1,22 +1,7 @@
-import sys
-
 import jax
 import pytest
 
-from jaxtrain import cli
 from tests.support import tiny
-
-
-@pytest.fixture
-def jaxtrain(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["jaxtrain", *arguments])
-        monkeypatch.setattr("jaxtrain.run.process.tune_allocator", lambda: False)
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -30,25 +15,25 @@ def jaxtrain(monkeypatch, capsys):
     ],
 )
 def test_a_mistake_exits_2_with_one_message_and_compiles_nothing(
-    jaxtrain, tmp_path, mistake, caplog
+    command, tmp_path, mistake, caplog
 ):
     with jax.log_compiles():
-        code, out, err = jaxtrain("train", tiny.CONFIG, *tiny.run_settings(tmp_path), mistake)
+        code, out, err = command("train", tiny.CONFIG, *tiny.run_settings(tmp_path), mistake)
     messages = [line for line in err.splitlines() if not line.startswith("Tokenising")]
     assert (code, out, len(messages)) == (2, "", 1)
     assert messages[0].startswith("error: ") and mistake.split("=")[0] in messages[0]
     assert "\x1b" not in err and "Compiling" not in caplog.text
 
 
-def test_prepare_reports_on_standard_output(jaxtrain, tmp_path):
+def test_prepare_reports_on_standard_output(command, tmp_path):
     (tmp_path / "a.txt").write_text("x" * 999)
-    code, out, _ = jaxtrain("prepare", "quickstart", f"data.train={tmp_path}/a.txt")
+    code, out, _ = command("prepare", "quickstart", f"data.train={tmp_path}/a.txt")
     assert code == 0
     assert out.startswith("data.train: 1,000 tokens in 1 document(s), as 8 rows")
 
 
-def test_doctor_says_why_a_kernel_cannot_run(jaxtrain):
-    code, out, _ = jaxtrain("doctor")
+def test_doctor_says_why_a_kernel_cannot_run(command):
+    code, out, _ = command("doctor")
     assert code == 0
     assert "8 × cpu" in out and "not available: it needs an NVIDIA GPU" in out
 

@@ -36,7 +36,7 @@ MODELS = {
     ),
     "gpt2": (
         "gpt2",
-        {"vocab_size": 261, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 40}
+        {"vocab_size": 261, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 48}
         | {"resid_pdrop": 0.0, "attn_pdrop": 0.0, "embd_pdrop": 0.0}
         | {"bos_token_id": 1, "eos_token_id": 2},
     ),

@@ -91,6 +91,49 @@ def run_settings(folder, name="run"):
     ]
 
 
+def write_chats(path, count=24, pairs=False):
+    """Short questions and answers, or preference pairs of them."""
+    records = []
+    for n in range(count):
+        prompt, good, bad = f"{n}+1?", f"{n + 1}", "no" * (1 + n % 3)
+        reply = {"chosen": good, "rejected": bad} if pairs else {"output": good}
+        records.append({"instruction": prompt, **reply})
+    path.write_text(json.dumps(records))
+    return path
+
+
+class Crash(jaxtrain.Hook):
+    def __init__(self, step):
+        self.step = step
+
+    def record(self, row):
+        if row["step"] == self.step:
+            raise KeyboardInterrupt
+
+
+def train(settings, *hooks):
+    with jaxtrain.open_run(config(*settings)) as run:
+        step = jaxtrain.build_step(run.config, run.mesh)
+        hooks = [*run.hooks(step), *hooks]
+        return jaxtrain.fit(step, run.state(step), run.progress, run.batches(step), hooks)
+
+
+def logits(settings, state, batch):
+    """On one device, of the model that `settings` describe, with the weights of `state`."""
+    built = step(*settings)
+    return jax.jit(lambda state: built.model(state)(batch))(jax.device_get(state))
+
+
+def tuning_settings(folder, *more, pairs=False):
+    """Overrides for a run that tunes the model in `folder / "base"`."""
+    return [
+        *("model=null", f"model.pretrained={folder / 'base'}", f"run.dir={folder / 'run'}"),
+        f"data.train={write_chats(folder / 'chats.json', pairs=pairs)}",
+        f"train.objective={'dpo' if pairs else 'sft'}",
+        *("data.tokenizer=bytes", f"data.seq_len={96 if pairs else 40}", *more),
+    ]
+
+
 def metric(run_dir, key):
     return [row[key] for row in read_rows(run_dir / "metrics.jsonl") if key in row]
 

@@ -13,24 +13,9 @@ from jaxtrain import RunError, UserError
 from jaxtrain.run import builtin, opening
 from jaxtrain.train.hooks import Evaluate
 from tests.support import tiny
+from tests.support.tiny import Crash, train
 
 COMMON = ("train.steps=6", "model.dropout=0.5", "checkpoint.every=2", "eval.every=2")
-
-
-class Crash(jaxtrain.Hook):
-    def __init__(self, step):
-        self.step = step
-
-    def record(self, row):
-        if row["step"] == self.step:
-            raise KeyboardInterrupt
-
-
-def train(settings, *hooks):
-    with jaxtrain.open_run(tiny.config(*settings)) as run:
-        step = jaxtrain.build_step(run.config, run.mesh)
-        hooks = [*run.hooks(step), *hooks]
-        return jaxtrain.fit(step, run.state(step), run.progress, run.batches(step), hooks)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,176 @@
+"""Published models' files: what is read from them, and what is refused."""
+
+import json
+import re
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from jaxtrain import UserError
+from jaxtrain.models.hf.weights import PretrainedWeights
+from tests.support import exported, tiny
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 64}
+GPT2 = ("model.family=gpt2", "model.kv_heads=null")
+
+
+def model(folder, *overrides):
+    return tiny.config("model=null", f"model.pretrained={folder}", *overrides).model
+
+
+def weights(folder, *overrides, devices=1):
+    settings = ("model=null", f"model.pretrained={folder}", *overrides)
+    shapes = tiny.step(*settings, devices=devices).shapes.weights
+    return PretrainedWeights(model(folder, *overrides), shapes)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ((), {"model_type": "phi3"}, "model_type='phi3' is not supported, only llama"),
+        ((), {"hidden_act": "mish"}, "hidden_act='mish' is not supported"),
+        ((), {"quantization_config": {"bits": 4}}, "quantization_config="),
+        ((), {"auto_map": {"AutoModel": "x.Y"}}, "auto_map="),
+        ((), {"sliding_window": 8}, "sliding_window=8 is not supported"),
+        ((), {"rope_interleaved": True}, "model.ignore=rope_interleaved"),
+        ((), {"architectures": ["LlamaForSequenceClassification"]}, "architectures has"),
+        ((), {"rope_parameters": None, "rope_scaling": {"type": "dynamic"}}, "rope_type='dynamic'"),
+        ((), {"rope_parameters": {"factor": 2.0}}, "RoPE's factor=2.0"),
+        ((), {"rope_parameters": LLAMA3 | {"beta_fast": 3}}, "beta_fast, which does not apply"),
+        ((), {"rope_parameters": {"rope_type": "linear"}}, "model.rope_scaling.factor"),
+        ((), {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ((), {"rope_theta": 5e5}, "rope_theta is given as both"),
+        ((), {"rope_scaling": LLAMA3}, "rope_type is given as both"),
+        ((), {"rope_scaling": "linear"}, "rope_scaling must be an object"),
+        ((), {"num_attention_heads": "4"}, "bad model.heads"),
+        ((), {"num_key_value_heads": 3}, "does not divide"),
+        (GPT2, {"scale_attn_weights": False}, "scale_attn_weights=False"),
+        (GPT2, {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        (GPT2, {"add_cross_attention": True}, "add_cross_attention"),
+        (("model.family=gemma3",), {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (("model.family=gemma3",), {"use_bidirectional_attention": True}, "use_bidirectional"),
+        (("model.family=qwen2",), {"layer_types": ["linear_attention"]}, "layer_types must have"),
+    ],
+)
+def test_a_setting_that_would_not_be_honoured_is_refused_by_name(
+    family, settings, message, tmp_path
+):
+    exported.write(tmp_path, *family, settings=settings)
+    with pytest.raises(UserError, match=re.escape(message)):
+        model(tmp_path)
+
+
+def test_both_spellings_of_rope_are_read_alike_and_both_are_written(tmp_path):
+    older = {"rope_parameters": None, "rope_theta": 5e5, "rope_scaling": LLAMA3}
+    newer = {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}, "rope_theta": None}
+    for settings in (older, newer):
+        exported.write(tmp_path, settings=settings)
+        written = (read := model(tmp_path)).hf.write(read)
+        assert written["rope_parameters"] == newer["rope_parameters"]
+        assert (written["rope_theta"], written["rope_scaling"]) == (
+            5e5,
+            LLAMA3 | {"type": "llama3"},
+        )
+
+
+def test_keys_beside_the_name_may_change_anything_but_the_shape(tmp_path):
+    exported.write(tmp_path, *GPT2, settings={"attn_pdrop": 0.1, "resid_pdrop": 0.2, "mine": 1})
+    read = model(tmp_path, "model.ignore=mine", "model.attention_dropout=0", "model.layers=1")
+    assert (read.family, read.dropout, read.attention_dropout) == ("gpt2", 0.2, 0)
+    for override, message in (
+        ("model.layers=2", r"model.layers=2, and .* has 1; remove"),
+        ("data.seq_len=129", "beyond the 128 positions"),
+        ("train.attention=portable", "cannot drop attention's weights"),
+    ):
+        with pytest.raises(UserError, match=message):
+            model(tmp_path, "model.ignore=mine", override)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "has no config.json"),
+        ({"run.json": "{}"}, "make a model of it with jaxtrain export"),
+        ({"adapter_config.json": "{}"}, "it is an adapter"),
+        ({"config.json": "{"}, "cannot be read as JSON"),
+        ({"config.json": "[" * 10**5}, "cannot be read as JSON"),
+        ({"config.json": '{"a": 1, "a": 2}'}, "'a' is set twice"),
+        ({"config.json": '{"model_type": "llama"}'}, "num_hidden_layers is missing"),
+    ],
+)
+def test_a_folder_that_is_no_model_is_explained(files, message, tmp_path):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=message):
+        model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lm_head.weight": None}, "has no tensor lm_head.weight"),
+        ({"model.layers.1.mlp.up_proj.weight": np.ones(2)}, "no place, such as model.layers.1"),
+        ({"model.norm.weight": np.ones(31, np.float32)}, r"shape \(31,\), and .* needs \(32,\)"),
+        ({"model.norm.weight": np.ones(32, np.int8)}, "model.norm.weight is I8"),
+    ],
+)
+def test_tensors_must_fit_the_config_exactly(change, message, tmp_path):
+    tensors = exported.write(tmp_path) | change
+    save_file({k: v for k, v in tensors.items() if v is not None}, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=message):
+        weights(tmp_path)
+
+
+def test_a_head_that_differs_from_the_embedding_is_not_tied_to_it(tmp_path):
+    exported.write(tmp_path, settings={"tie_word_embeddings": True})
+    with pytest.raises(UserError, match=r"set model\.tie_embeddings=false"):
+        weights(tmp_path)
+
+
+def test_broken_missing_and_pickled_files_are_named(tmp_path):
+    exported.write(tmp_path)
+    path, index = tmp_path / "model.safetensors", tmp_path / "model.safetensors.index.json"
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(UserError, match="not a whole safetensors file"):
+        weights(tmp_path)
+    path.rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(UserError, match="pickle"):
+        weights(tmp_path)
+    for name in ("absent.safetensors", f"../{tmp_path.name}/pytorch_model.bin"):
+        index.write_text(json.dumps({"weight_map": {"x": name}}))
+        with pytest.raises(UserError, match="not beside it"):
+            weights(tmp_path)
+
+
+def test_gemmas_text_model_is_taken_from_a_multimodal_one_only_on_request(tmp_path):
+    tensors = exported.write(tmp_path, "model.family=gemma3")
+    expected = weights(tmp_path).load()
+    text = json.loads((tmp_path / "config.json").read_text())
+    whole = {"model_type": "gemma3", "text_config": text, "vision_config": {"hidden_size": 8}}
+    (tmp_path / "config.json").write_text(json.dumps(whole))
+    tensors = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
+    save_file(tensors | {"vision_tower.x": np.ones(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"model\.ignore=vision_config"):
+        model(tmp_path)
+    found = weights(tmp_path, "model.ignore=vision_config").load()
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_weights_go_straight_into_their_shards(tmp_path, monkeypatch):
+    """Emulated devices keep their shards on the host, so the test lets each go once it is made."""
+    tensors = exported.write(tmp_path, "model.layers=24", "model.dim=128", "model.mlp_dim=256")
+    source = weights(tmp_path, "mesh.tensor=2", devices=8)
+    kernel = source.load()["blocks.3.mlp.up.kernel"]
+    np.testing.assert_array_equal(kernel, tensors["model.layers.3.mlp.up_proj.weight"].T)
+    assert kernel.addressable_shards[0].data.shape == (128 // 4, 256 // 2)
+
+    monkeypatch.setattr("jaxtrain.models.hf.weights._place", lambda values, like: None)
+    tracemalloc.start()
+    source.load()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < sum(tensor.nbytes for tensor in tensors.values()) / 10
