@@ -22,6 +22,8 @@ T = TypeVar("T")
 FORMAT = 1
 # A file may change again within one tick of a coarse file system's clock, and keep its times.
 _SETTLED_SECONDS = 2
+_HASHED_BYTES = 2**25
+_READ_BYTES = 2**18
 
 
 def cached(kind: str, key: object, write: Callable[[Path], None], read: Callable[[Path], T]) -> T:
@@ -94,7 +96,13 @@ class Content:
             if memo.exists():
                 return memo.read_text()
             with self.unchanged():
-                content = hash_of(list(pool.map(_file_hash, self._files)))
+                sizes = [stamp[2] for stamp in self._stamps]
+                blocks = [
+                    (path, start)
+                    for path, size in zip(self._files, sizes, strict=True)
+                    for start in range(0, size, _HASHED_BYTES)
+                ]
+                content = hash_of([sizes, list(pool.map(_block_hash, blocks))])
             if max(stamp[-1] for stamp in self._stamps) / 1e9 < self._stamped_at - _SETTLED_SECONDS:
                 write_atomically(memo, content)
             return content
@@ -117,9 +125,15 @@ def hash_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _file_hash(path: Path) -> str:
+def _block_hash(block: tuple[Path, int]) -> str:
+    """Files are hashed in blocks so that one large file takes all cores."""
+    path, start = block
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        file.seek(start)
+        for _ in range(_HASHED_BYTES // _READ_BYTES):
+            digest.update(file.read(_READ_BYTES))
+    return digest.hexdigest()
 
 
 def _lock(path: Path) -> FileLock:

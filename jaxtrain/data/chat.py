@@ -3,7 +3,6 @@
 import json
 from collections.abc import Collection, Mapping
 from functools import cached_property
-from os.path import commonprefix
 from typing import NamedTuple
 
 from jaxtrain.data.examples import Conversation
@@ -114,9 +113,10 @@ class Chat:
         token = min(tokens, key=lambda token: (after.index(token), -len(token)), default=None)
         trailer = after.partition(token)[2] if token else ""
 
-        # The header is what the model is given, so no more than the generation prompt.
-        prompt = self._template.render(Conversation(messages[:1]), add_generation_prompt=True).text
-        given = prompt[start:] if prompt.startswith(text[:start]) else ""
-        is_bounded = given or before.isspace()
-        header = commonprefix([before, given]) if is_bounded else before  # noqa: RUF071
-        return _Frame(header if is_found else None, token, trailer)
+        # The header is what the model is given at inference, so no more than the generation prompt.
+        plain, prompt = (
+            self._template.render(Conversation(messages[:1]), p).text for p in (False, True)
+        )
+        given = prompt[start:] if prompt != plain or before.isspace() else before
+        header, longer = sorted([before, given], key=len)
+        return _Frame(header if is_found and longer.startswith(header) else None, token, trailer)

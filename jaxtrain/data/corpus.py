@@ -17,7 +17,7 @@ from jaxtrain.data.labels import TOOLS_NOTE
 from jaxtrain.data.order import Source, permute, shuffled
 from jaxtrain.data.paths import find_files
 from jaxtrain.data.portion import Portion
-from jaxtrain.data.readers import read_examples
+from jaxtrain.data.readers import format_of, read_examples
 from jaxtrain.data.rows import Joined, Rows
 from jaxtrain.data.split import Selection, split
 from jaxtrain.data.store import Store, tokenise
@@ -149,6 +149,7 @@ def prepare(config: DataConfig, objective: str) -> Corpus:
             _without(find_files(source.path, name), eval_files, name)
             for source, name in zip(sources, names, strict=True)
         ]
+        _check_for_columns(sources, files, config, eval_files)
         if objective == "sft":
             _check_for_replies(sources, files)
         stores = [
@@ -218,6 +219,18 @@ def _without(files: list[Path], held_out: list[Path], name: str) -> list[Path]:
     elif len(kept) < len(files):
         log.info("%s: leaving out %d file(s) of data.eval", name, len(files) - len(kept))
     return kept or files
+
+
+def _check_for_columns(
+    sources: list[SourceConfig], files: list[list[Path]], config: DataConfig, eval_files: list[Path]
+) -> None:
+    """Text and Megatron files have no columns, so naming some for them alone is a mistake."""
+    uses = [*zip((source.columns for source in sources), files, strict=True)]
+    uses.append((config.columns, eval_files))
+    for columns, _ in uses:
+        formats = {format_of(path) for named, own in uses if named == columns for path in own}
+        if columns and all(name.startswith(("text", "megatron")) for name in formats):
+            raise UserError(f"data.columns: {columns} applies to no file of records; remove it")
 
 
 def _check_for_replies(sources: list[SourceConfig], files: list[list[Path]]) -> None:

@@ -17,6 +17,8 @@ from jaxtrain.data.template import TemplateError
 from jaxtrain.data.tokenizers import Tokenizer
 from jaxtrain.errors import UserError
 
+LARGEST_ID = 2**31 - 2
+
 _BATCH_CHARS = 2**21
 _CONTEXT_CHARS = 64
 
@@ -109,6 +111,10 @@ class Encoder:
                     continue
                 place = f"{number} {where.replace(str(path), '{}', 1)}"
                 if isinstance(example, Tokens):
+                    if any(
+                        row is not None and int(row.max(initial=0)) > LARGEST_ID for row in example
+                    ):
+                        raise UserError(f"{where}: a token id may be {LARGEST_ID:,} at most")
                     is_text = example.labels is None and self._objective == "lm"
                     yield example.ids if is_text else _Draft(place, [example]), len(example.ids)
                     continue

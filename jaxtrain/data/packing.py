@@ -33,7 +33,7 @@ def _rows(counts: np.ndarray, capacity: int) -> Iterator[tuple[Counter[int], int
     """Uses up `counts`. Yields the sizes in a row, and how many rows are like it.
 
     A row takes the largest size that fits, again and again. Where that would leave a gap that
-    nothing fits, it takes two that fit exactly, which saves 2% of the rows of short examples.
+    nothing fits, it takes two that fit exactly: short examples would leave 3% of a row empty.
     """
     left = np.flatnonzero(counts).tolist()
 
@@ -59,6 +59,10 @@ def _rows(counts: np.ndarray, capacity: int) -> Iterator[tuple[Counter[int], int
 
 def _pair(counts: np.ndarray, room: int, smallest: int, largest: int) -> tuple[int, ...]:
     """Two sizes that are left and add up to `room`, as near to each other as can be."""
-    larger = np.arange((room + 1) // 2, min(room - smallest, largest) + 1)
-    found = larger[(counts[larger] > (2 * larger == room)) & (counts[room - larger] > 0)]
-    return (int(found[0]), room - int(found[0])) if len(found) else ()
+    low, high = (room + 1) // 2, min(room - smallest, largest)
+    if low > high:
+        return ()
+    are_left = np.minimum(counts[low : high + 1], counts[room - high : room - low + 1][::-1]) > 0
+    are_left[0] &= counts[low] > (2 * low == room)
+    larger = low + int(are_left.argmax())
+    return (larger, room - larger) if are_left.any() else ()

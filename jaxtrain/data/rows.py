@@ -35,7 +35,7 @@ class DocumentRows:
         self._joints = np.append(0, np.cumsum(ends - starts))
         self._shifts = starts - self._joints[:-1]
         self._bounds = self._joints[[0, -1]]
-        if not pack:
+        if not pack and len(starts):
             offsets = self.store.offsets
             joined = np.interp(offsets, chosen.ranges().ravel(), self._joints.repeat(2)[1:-1])
             self._bounds = np.union1d(joined.astype(np.int64), self._joints)
@@ -43,7 +43,7 @@ class DocumentRows:
         self._first_rows = np.append(0, np.cumsum(rows))
         self.examples, self.tokens = chosen.count(), int(self._joints[-1])
         self.targets = max(0, self.tokens - self.examples)
-        self.positions = self.tokens - 1 if pack else self.targets
+        self.positions = max(0, self.tokens - 1) if pack else self.targets
         self.digest = hash_of([chosen.digest(), seq_len, pack])
 
     def __len__(self) -> int:

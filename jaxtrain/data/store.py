@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxtrain.data.cache import FORMAT, Content, cached, hash_of
-from jaxtrain.data.encoding import Encoder, Run, locate
+from jaxtrain.data.encoding import LARGEST_ID, Encoder, Run, locate
 from jaxtrain.data.examples import IGNORED
 from jaxtrain.data.readers import files_behind, format_of, is_megatron, open_megatron
 from jaxtrain.data.tokenizers import Tokenizer
@@ -74,7 +74,7 @@ def tokenise(
     files: list[Path], columns: Mapping[str, str] | None, tokenizer: Tokenizer, objective: str
 ) -> list[Store]:
     """One store for each Megatron pair that can be read in place, and one for all other files."""
-    pairs = [path for path in files if objective == "lm" and not columns and is_megatron(path)]
+    pairs = [path for path in files if objective == "lm" and is_megatron(path)]
     others = [path for path in files if path not in pairs]
     stores = [_encoded(others, columns, tokenizer, objective)] if others else []
     return stores + [_in_place(path) for path in pairs]
@@ -105,8 +105,8 @@ def _in_place(file: Path) -> Store:
         done = 1
         for start in range(0, len(tokens), _BLOCK_TOKENS):
             ids = tokens[start : start + _BLOCK_TOKENS]
-            if ids.min() < 0 or ids.max() >= 2**31 - 1:
-                raise UserError(f"{file} has a token id below 0 or above 2^31; write it again")
+            if ids.min() < 0 or int(ids.max()) > LARGEST_ID:
+                raise UserError(f"{file} has a token id that is not from 0 to {LARGEST_ID:,}")
             first, done = done, int(np.searchsorted(offsets, start + len(ids), "right"))
             yield Run(ids.astype(np.uint32), offsets[first:done] - start)
 

@@ -58,7 +58,7 @@ class Tokenizer:
     """The ids that end it."""
     bos_id: int | None
     eos_id: int | None
-    separators: dict[str, int]
+    separators: set[str]
     """Added tokens at which text splits: what follows is tokenised as if nothing came before."""
     fingerprint: str
     """Differs whenever the ids of a text or of a conversation might."""
@@ -75,7 +75,7 @@ class Tokenizer:
         added = vocabulary.spec["added_tokens"]
         self._end_tokens = [token["content"] for token in added if token["content"].strip()]
         plain = (t["content"] for t in added if not (t.get("normalized") or t.get("single_word")))
-        self.separators = {text: self._encoder.token_to_id(text) for text in plain}
+        self.separators = set(plain)
         self.vocab_size = max(self._encoder.get_vocab().values(), default=0) + 1
         self.bos_id, self.eos_id = self._id_of("bos_token"), self._id_of("eos_token")
         if self.eos_id is None and (eos := self._special.get("eos_token")):
