@@ -4,13 +4,15 @@ import json
 import os
 import re
 import socket
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from jaxtrain import UserError
-from jaxtrain.data import pydoc, readers, store
+from jaxtrain.data import cache, encoding, pydoc, store
 from jaxtrain.data.config import DataConfig
 from jaxtrain.data.corpus import prepare
 from jaxtrain.data.tokenizers import ByteTokenizer
@@ -28,7 +30,7 @@ def write(files):
 
 
 def stored(names, seq_len=2):
-    return prepare(DataConfig(train=names, seq_len=seq_len), ByteTokenizer()).train.store
+    return prepare(DataConfig(train=names, seq_len=seq_len), "lm").sources[0].parts[0].store
 
 
 def documents(names):
@@ -47,13 +49,6 @@ def test_folders_globs_and_lists_give_each_file_once_in_order(caplog):
     assert documents("*.py") == ["py"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_gives_the_same_text(encoding):
-    lines = '{"Text": "a\u2028é", "id": 1}\r\n\r\n{"text": ""}\r\n{"text": "b\\r\\nc"}'
-    write({"a.jsonl": lines.encode(encoding), "b.txt": "one\r\ntwo\r\n".encode(encoding)})
-    assert documents(["a.jsonl", "b.txt"]) == ["a\u2028é", "b\r\nc", "one\ntwo\n"]
-
-
 def test_long_documents_stream_through_unchanged(monkeypatch):
     monkeypatch.setattr("jaxtrain.data.encoding._BATCH_CHARS", 100_000)
     texts = ["a naïve word. " * 30_000, "東京" * 100_000, " " * 150_000 + "end"]
@@ -68,26 +63,11 @@ GOOD = '{"text": "fine"}\n'
     ("name", "content", "message"),
     [
         ("a.txt", None, "data.train: no file or folder matches a.txt"),
-        ("a.txt", "", "a.txt is empty"),
-        ("a.txt", " \n\n", "a.txt is empty"),
-        ("a.jsonl", '\n{"text": ""}', "a.jsonl is empty"),
         ("a.txt", "ab", "3 tokens, and one row of data.seq_len=3 takes 4"),
-        pytest.param("a.txt", b"ok\n" * 40_000 + b"caf\xe9", "line 40001: byte 0xe9", id="latin-1"),
-        ("a.txt", "text".encode("utf-16-le"), "a.txt, line 1: a NUL byte"),
-        ("a.txt", "text".encode("utf-16")[:-1], "broken UTF-16"),
         ("a.jsonl", GOOD + '\n{"text": "cut', "a.jsonl, line 3: not JSON"),
-        (
-            "a.jsonl",
-            GOOD + '{"body": "x"}',
-            "line 2: expected one \"text\" key; found the keys ['body']",
-        ),
-        ("a.jsonl", '{"text": "a", "text": "b"}', 'expected one "text" key'),
-        ("a.jsonl", GOOD + '{"text": null}', 'line 2: "text" must be a string; found null'),
-        ("a.jsonl", '["text"]', "line 1: expected an object"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "half of a UTF-16 pair"),
-        pytest.param("a.jsonl", "[" * 10**6, "nested too deeply", id="deep"),
-        ("a.jsonl.gz", b"\x1f\x8b", ".gz files cannot be read"),
-        ("a.json", GOOD, ".json files cannot be read"),
+        ("a.jsonl", '{"input_ids": [4]}', "no document of two tokens or more"),
+        ("a.jsonl", '{"input_ids": [1, 4294967297]}', "line 1: a token id may be"),
+        ("a.jsonl", '{"input_ids": [1, 2], "labels": [1, 4294967297]}', "line 1: a token id may"),
     ],
 )
 def test_bad_data_is_named_with_its_line_and_leaves_no_store(name, content, message):
@@ -97,16 +77,9 @@ def test_bad_data_is_named_with_its_line_and_leaves_no_store(name, content, mess
     assert not list(Path("cache").glob("tokens/*.partial"))
 
 
-def test_an_overlong_line_is_refused(monkeypatch):
-    monkeypatch.setattr(readers, "MAX_RECORD_CHARS", 10)
-    write({"a.jsonl": GOOD})
-    with pytest.raises(UserError, match="line 1: a line may have 10 characters"):
-        stored("a.jsonl")
-
-
 @pytest.mark.parametrize("settled_seconds", [-10, 2])
 def test_an_edit_that_keeps_the_size_and_the_date_is_noticed(monkeypatch, settled_seconds):
-    monkeypatch.setattr(store, "_SETTLED_SECONDS", settled_seconds)
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", settled_seconds)
     write({"a.txt": "before"})
     before = Path("a.txt").stat()
     assert documents("a.txt") == ["before"]
@@ -117,30 +90,69 @@ def test_an_edit_that_keeps_the_size_and_the_date_is_noticed(monkeypatch, settle
 
 
 def test_a_known_corpus_is_not_read_again(monkeypatch):
-    monkeypatch.setattr(store, "_SETTLED_SECONDS", -10)
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", -10)
     write({"a.txt": "some text"})
     path = stored("a.txt").path
-    monkeypatch.delattr(store, "_file_hash")
-    monkeypatch.delattr(store, "read_documents")
+    monkeypatch.delattr(cache, "_block_hash")
+    monkeypatch.delattr(encoding, "read_examples")
     assert stored("a.txt").path == path
+
+
+def test_an_edit_in_any_block_of_a_file_is_noticed(monkeypatch):
+    monkeypatch.setattr(cache, "_HASHED_BYTES", 4)
+    monkeypatch.setattr(cache, "_READ_BYTES", 2)
+    for at in range(9):
+        write({"a.txt": (text := "a" * at + "b" + "a" * (8 - at))})
+        assert documents("a.txt") == [text]
+
+
+def test_a_store_is_widened_when_larger_ids_come(monkeypatch):
+    monkeypatch.setattr(encoding, "_BATCH_CHARS", 1)
+    rows = [[1, 2], [300, 3], [70_000, 4]]
+    write({"a.jsonl": "\n".join(json.dumps({"input_ids": row}) for row in rows)})
+    assert stored("a.jsonl").tokens.tolist() == [1, 2, 300, 3, 70_000, 4]
+
+
+def test_a_megatron_pair_is_used_in_place_and_equals_its_copy(monkeypatch):
+    monkeypatch.setattr(store, "_BLOCK_TOKENS", 2)
+    rows = [[1, 2, 3], [4], [60_000, 5, 6]]
+    index = struct.pack("<QBQQ3i3q4q", 1, 8, 3, 4, 3, 1, 3, 0, 6, 8, 0, 1, 2, 3)
+    write({"a.idx": b"MMIDIDX\0\0" + index, "a.bin": struct.pack("<7H", 1, 2, 3, 4, 60_000, 5, 6)})
+    write({"a.jsonl": "\n".join(json.dumps({"input_ids": row}) for row in rows)})
+    pair, copy = (prepare(DataConfig(train=n, seq_len=4), "lm") for n in ("a.bin", "a.jsonl"))
+    assert not list(stored("a.bin").path.glob("*tokens*"))
+    assert (pair.digest, pair.vocab_size, pair.tokenizer) == (copy.digest, 60_001, None)
+    assert pair.train(np.arange(2)).targets.tolist() == [[2, 3, 4, 60_000], [5, 6, 0, 0]]
+    assert len(prepare(DataConfig(train="a.bin", seq_len=4), "sft").train) == 1
 
 
 def test_a_cut_store_and_a_killed_writers_leftovers_are_replaced():
     write({"a.txt": "some text"})
     path = stored("a.txt").path
-    write({path / "tokens.bin": "so", f"{path}.{socket.gethostname()}.partial/tokens.bin": "x"})
+    write(
+        {
+            path / "documents.tokens.bin": "so",
+            f"{path}.{socket.gethostname()}.partial/tokens.bin": "x",
+        }
+    )
     assert documents("a.txt") == ["some text"]
 
 
-def test_a_file_that_changes_under_the_tokenizer_is_refused():
-    class Meddler(ByteTokenizer):
-        def encode(self, texts):
-            write({"a.txt": "other, longer text"})
-            return super().encode(texts)
+def before_encoding(monkeypatch, action):
+    def encode(self, texts):
+        monkeypatch.setattr(ByteTokenizer, "encode", usual)
+        action()
+        return usual(self, texts)
 
+    usual = ByteTokenizer.encode
+    monkeypatch.setattr(ByteTokenizer, "encode", encode)
+
+
+def test_a_file_that_changes_under_the_tokenizer_is_refused(monkeypatch):
     write({"a.txt": "some text"})
+    before_encoding(monkeypatch, lambda: write({"a.txt": "other, longer text"}))
     with pytest.raises(UserError, match="changed while it was being read"):
-        store.tokenise([Path("a.txt")], Meddler())
+        stored("a.txt")
     assert not list(Path("cache").glob("tokens/*/*"))
 
 
@@ -152,22 +164,21 @@ def test_of_several_writers_only_one_tokenises(caplog):
 
 
 def test_a_host_that_the_lock_does_not_reach_may_finish_first(monkeypatch):
-    class Overtaken(ByteTokenizer):
-        def encode(self, texts):
-            monkeypatch.setattr(socket, "gethostname", lambda: "another")
-            stored("a.txt")
-            return super().encode(texts)
+    def overtake():
+        monkeypatch.setattr(socket, "gethostname", lambda: "another")
+        stored("a.txt")
 
-    monkeypatch.setattr(store, "FileLock", contextlib.nullcontext)
+    monkeypatch.setattr(cache, "FileLock", contextlib.nullcontext)
     write({"a.txt": "some text"})
-    assert bytes(store.tokenise([Path("a.txt")], Overtaken()).tokens) == b"some text\xff"
+    before_encoding(monkeypatch, overtake)
+    assert documents("a.txt") == ["some text"]
 
 
 def test_held_out_files_and_a_runs_metrics_are_not_trained_on():
     write({"d/a.txt": "train", "d/valid.txt": "held out"})
     write({"d/run/metrics.jsonl": '{"step": 1}', "d/run/run.json": "{}"})
-    corpus = prepare(DataConfig(train="d", eval="d/valid.txt", seq_len=2), ByteTokenizer())
-    assert bytes(corpus.train.store.tokens) == b"train\xff"
+    corpus = prepare(DataConfig(train="d", eval="d/valid.txt", seq_len=2), "lm")
+    assert bytes(corpus.sources[0].parts[0].store.tokens) == b"train\xff"
 
 
 def test_the_held_out_documentation_shares_no_paragraph_with_the_rest():

@@ -15,7 +15,7 @@ COMMAND = ["-m", "jaxtrain", "train", tiny.CONFIG]
 FIRST_GRADIENTS = """
 import sys, jax, numpy as np, jaxtrain
 from jax.experimental.multihost_utils import process_allgather
-from jaxtrain.data.rows import Rows
+from jaxtrain.data.rows import DocumentRows as Rows
 
 read, rows_read = Rows.__call__, set()
 Rows.__call__ = lambda self, rows: rows_read.add(len(rows)) or read(self, rows)
