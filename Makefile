@@ -6,6 +6,8 @@ PIP := --quiet --disable-pip-version-check --no-compile --prefer-binary
 NEWEST := -c constraints/jax-newest.txt
 PINS := pyproject.toml $(wildcard constraints/*.txt)
 TEST_TOOLS := pytest pytest-xdist pytest-timeout hypothesis
+READERS := tensorboard wandb
+PEERS := torch transformers peft
 H100_COMPILER := jax-cuda13-plugin jax-cuda13-pjrt \
 	nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-crt nvidia-cuda-runtime
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
@@ -49,7 +51,7 @@ docs: .venv/.installed
 	@touch $@
 
 .venv/.test-tools: .venv/.installed
-	.venv/bin/python -m pip install $(PIP) $(NEWEST) $(TEST_TOOLS)
+	.venv/bin/python -m pip install $(PIP) $(NEWEST) $(TEST_TOOLS) $(READERS)
 	@touch $@
 
 .venv/.lint-tools: .venv/.installed
@@ -66,6 +68,6 @@ docs: .venv/.installed
 	@touch $@
 
 .venvs/torch/.installed: $(PINS)
-	@scripts/make-venv $(@D) 11 11 $(PIP) $(NEWEST) --editable . $(TEST_TOOLS) torch transformers || \
-		scripts/make-venv $(@D) 12 20 $(PIP) $(NEWEST) --editable . $(TEST_TOOLS) torch transformers
+	@scripts/make-venv $(@D) 11 11 $(PIP) $(NEWEST) --editable . $(TEST_TOOLS) $(PEERS) || \
+		scripts/make-venv $(@D) 12 20 $(PIP) $(NEWEST) --editable . $(TEST_TOOLS) $(PEERS)
 	@touch $@

@@ -143,7 +143,8 @@ def export(
     out: Annotated[str, typer.Argument(metavar="OUT_DIR", help="A new or an empty folder.")],
     overrides: Overrides = None,
     dtype: Annotated[
-        Dtype | None, typer.Option(help="By default that of the pretrained model, or float32.")
+        Dtype | None,
+        typer.Option(help="By default nothing is rounded, so a trained model is float32."),
     ] = None,
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write LoRA's adapters alone, for PEFT.")

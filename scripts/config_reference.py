@@ -6,6 +6,7 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from jaxtrain.config.schema import Config, variants
+from jaxtrain.section import Section
 
 INTRODUCTION = """\
 # Configuration
@@ -13,7 +14,8 @@ INTRODUCTION = """\
 `make docs` writes this page from the config's classes.
 
 A config is a YAML file, or the name of a bundled one: `quickstart`, `llama3-1b`, `llama3-8b`,
-`llama3-70b` or `llama3-405b`. Only the model, `data.train` and the run's length are required.
+`llama3-70b`, `llama3-405b`, `smollm2-sft`, `smollm2-lora` or `smollm2-dpo`. Only the model,
+`data.train` and the run's length are required.
 
 ```yaml
 extends: llama3-1b  # optional: a bundled config, or a file relative to this one
@@ -31,25 +33,42 @@ train: {steps: 20000, batch_size: 64, microbatches: 8}
 """
 
 
-def row(name: str, field: FieldInfo) -> str:
+def row(name: str, field: FieldInfo, meaning: str | None) -> str:
     default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-    meaning = field.description or ""
+    meaning = meaning or ""
     if get_origin(field.annotation) is Literal:
         meaning += f" One of {', '.join(f'`{x}`' for x in get_args(field.annotation))}."
     return f"| `{name}` | {default.replace(chr(34), '')} | {meaning} |"
+
+
+def rows(variant: type[Section], tag: object) -> list[str]:
+    """A key whose default alone is changed keeps its base class's meaning."""
+    lines = []
+    for name, field in variant.model_fields.items():
+        inherited = (getattr(c, "model_fields", {}).get(name) for c in variant.__mro__)
+        meaning = next((f.description for f in inherited if f and f.description), None)
+        lines += [row(name, field, meaning)] if name != tag else []
+    return lines
+
+
+def table(title: str, lines: list[str]) -> None:
+    print(f"\n{title}\n")
+    print(
+        "\n".join(["| Key | Default | Meaning |\n|---|---|---|", *lines]) if lines else "No more."
+    )
 
 
 def main() -> None:
     print(INTRODUCTION, end="")
     for section, outer in Config.model_fields.items():
         tag = outer.discriminator
-        for variant in variants(section):
-            kind = f": `{tag}: {variant.model_fields[tag].default}`" if isinstance(tag, str) else ""
-            print(f"\n## `{section}`{kind}{'' if outer.is_required() else ' (off unless given)'}\n")
-            print("| Key | Default | Meaning |\n|---|---|---|")
-            for name, field in variant.model_fields.items():
-                if name != tag:
-                    print(row(name, field))
+        tables = {variant: rows(variant, tag) for variant in variants(section)}
+        first, *others = tables.values()
+        shared = [line for line in first if all(line in other for other in others)]
+        table(f"## `{section}`{'' if outer.is_required() else ' (off unless given)'}", shared)
+        for variant, lines in tables.items() if isinstance(tag, str) else ():
+            title = f"### `{tag}: {variant.model_fields[str(tag)].default}`"
+            table(title, [line for line in lines if line not in shared])
 
 
 if __name__ == "__main__":

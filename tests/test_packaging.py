@@ -31,5 +31,6 @@ def test_the_quickstart_runs_outside_the_checkout(tmp_path, source):
     assert run(sys.executable, "-c", script).count(str(tmp_path / "site")) == copies
     output = run(tmp_path / "site/bin/jaxtrain", "train", "quickstart", "train.steps=2")
     assert output.startswith("runs/quickstart: step 2  loss ")
+    assert "\n\nThe function " in output
     page = run(tmp_path / "site/bin/jaxtrain", "report", "runs/quickstart").strip()
     assert "Gradient norm" in (tmp_path / page).read_text(encoding="utf-8")

@@ -1,8 +1,9 @@
 """Tokenises a stream of examples in bounded memory, however long a document is."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -19,6 +20,7 @@ from jaxtrain.errors import UserError
 
 LARGEST_ID = 2**31 - 2
 
+_WORKERS = 2
 _BATCH_CHARS = 2**21
 _CONTEXT_CHARS = 64
 
@@ -54,6 +56,7 @@ class _Draft(NamedTuple):
 
 
 _Item = _Piece | _Draft | np.ndarray
+_Notes = list[tuple[str, str]]
 
 
 def locate(place: str, files: list[Path]) -> str:
@@ -78,13 +81,22 @@ class Encoder:
         """For each thing that the user should know, how often it happened and its first place."""
 
     def runs(self) -> Iterator[Run]:
-        """One batch is tokenised while the next is read."""
-        with ThreadPoolExecutor(1) as pool:
-            running = None
+        """Batches are tokenised while the next is read. With two, no core waits for Python."""
+        with ThreadPoolExecutor(_WORKERS) as pool:
+            running: deque[Future] = deque()
             for batch in self._batches():
-                finished, running = running, pool.submit(self._encode, batch)
-                yield from finished.result() if finished else ()
-            yield from running.result() if running else ()
+                running.append(pool.submit(self._encode, batch))
+                if len(running) > _WORKERS:
+                    yield from self._finished(running.popleft())
+            while running:
+                yield from self._finished(running.popleft())
+
+    def _finished(self, future: Future) -> list[Run]:
+        """Notes are taken here, in the files' order, and not by the workers."""
+        runs, notes = future.result()
+        for text, place in notes:
+            self._note(text, place)
+        return list(runs)
 
     def _batches(self) -> Iterator[list[_Item]]:
         batch, chars = [], 0
@@ -125,10 +137,14 @@ class Encoder:
                     raise UserError(f"{where}: the chat template {error}") from None
                 yield _Draft(place, sides), 3 * sum(len(side.text) for side in sides)
 
-    def _encode(self, batch: list[_Item]) -> list[Run]:
-        encoders: dict[type, Callable] = {_Piece: self._encode_pieces, _Draft: self._encode_drafts}
-        runs = (encoders.get(kind, _as_run)(list(items)) for kind, items in groupby(batch, type))
-        return [run for run in runs if run]
+    def _encode(self, batch: list[_Item]) -> tuple[list[Run], _Notes]:
+        notes: _Notes = []
+        encoders: dict[type, Callable] = {
+            _Piece: self._encode_pieces,
+            _Draft: partial(self._encode_drafts, notes=notes),
+        }
+        runs = [encoders.get(kind, _as_run)(list(items)) for kind, items in groupby(batch, type)]
+        return [run for run in runs if run], notes
 
     def _encode_pieces(self, pieces: list[_Piece]) -> Run:
         """A tokenizer may treat the start of a text specially, as by adding a space. So a piece is
@@ -154,7 +170,7 @@ class Encoder:
                 ends.append(length)
         return Run(_join(parts, np.uint32), np.array(ends, np.int64))
 
-    def _encode_drafts(self, drafts: list[_Draft]) -> Run | None:
+    def _encode_drafts(self, drafts: list[_Draft], notes: _Notes) -> Run | None:
         tokenizer = self._tokenizer
         texts = [
             side.text[start:end]
@@ -176,9 +192,9 @@ class Encoder:
             targets = [np.flatnonzero(row[1:] != IGNORED) + 1 for row in own]
             agreed = _agreed(*(side.ids for side in sides)) if len(sides) == 2 else 0
             if agreed is None:
-                self._note("were dropped, since their two sides are the same", place)
+                notes.append(("were dropped, since their two sides are the same", place))
             elif not all(map(len, targets)):
-                self._note("were dropped, since they have no token to train on", place)
+                notes.append(("were dropped, since they have no token to train on", place))
             else:
                 ids += [side.ids for side in sides]
                 labels += own

@@ -24,7 +24,10 @@ _METADATA = re.compile(
     r"|tokenizer|special_tokens_map|vocab)\.json",
     re.I,
 )
-_RUN_FILES = ("run.json", "metrics.jsonl", "checkpoints", "profile")
+_RUN_FILES = (
+    *("run.json", "config.yaml", "metrics.jsonl", "report.html"),
+    *("assets", "checkpoints", "constants", "profile", "tensorboard", "wandb"),
+)
 
 
 def find_files(names: str | list[str], key: str) -> list[Path]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxtrain import assets
 from jaxtrain.data.tokenizers import load_tokenizer
@@ -21,12 +22,12 @@ SHARD_WEIGHTS = 2**29
 
 
 def export_model(saved: SavedModel, out: str, dtype: str | None) -> str:
-    """Returns the dtype that was written: by default, that of the model that was started from."""
+    """Returns the dtype that was written. By default no weight is rounded."""
     source, model = Source(saved), saved.config.model
     with new_folder(out, last=assets.CONFIG) as folder:
         carried = copy_assets(source, folder)
-        dtype = dtype or carried["dtype"]
         shards = _shards(source.tensors)
+        dtype = dtype or _lossless(carried["dtype"], source, shards)
         places: dict[str, str] = {}
         for number, shard in enumerate(shards, 1):
             file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
@@ -68,6 +69,16 @@ def _shards(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
         shards[-1].append(tensor)
         room -= size
     return shards
+
+
+def _lossless(dtype: str, source: Source, shards: list[list[Tensor]]) -> str:
+    """The pretrained model's dtype while it still holds every weight, and float32 from then on."""
+    if dtype == "float32" or source.published:
+        return dtype
+    weights = (values for shard in shards for values in source.merged(shard).values())
+    with np.errstate(over="ignore"):
+        is_held = all(np.array_equal(w.astype(jnp.dtype(dtype)), w) for w in weights)
+    return dtype if is_held else "float32"
 
 
 def _write_shard(path: Path, source: Source, shard: Sequence[Tensor], dtype: str) -> None:

@@ -10,15 +10,20 @@ import types
 
 import jax
 import pytest
-import wandb
-from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
-from wandb.proto.wandb_internal_pb2 import Record
 
 from jaxtrain import UserError
 from jaxtrain.monitor.config import LogConfig
 from jaxtrain.monitor.mirrors import Mirrors
-from jaxtrain.run.pretrain import pretrain
+from jaxtrain.run import builtin
 from tests.support import tiny
+
+# Of the test environments, only that of `make test` has these two.
+wandb = pytest.importorskip("wandb")
+Record = pytest.importorskip("wandb.proto.wandb_internal_pb2").Record
+event_accumulator, plugin_event_accumulator = (
+    pytest.importorskip(f"tensorboard.backend.event_processing.{name}")
+    for name in ("event_accumulator", "plugin_event_accumulator")
+)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -85,7 +90,7 @@ def take_records(folder):
 
 def test_a_run_sends_its_rows_to_both_and_leaves_them_alone_once_finished(tmp_path):
     config = tiny.config(*tiny.run_settings(tmp_path), "train.steps=3", "log.wandb=team/pets")
-    pretrain(config)
+    builtin.train(config)
     folder = tmp_path / "run"
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     assert scalars(folder) == {
@@ -97,7 +102,7 @@ def test_a_run_sends_its_rows_to_both_and_leaves_them_alone_once_finished(tmp_pa
     assert (sent.rows, sent.config["optimizer"]["lr"], sent.exit_code) == (rows, 1e-2, 0)
 
     files = set(folder.rglob("*"))
-    pretrain(config)
+    builtin.train(config)
     assert set(folder.rglob("*")) == files
 
 
@@ -168,7 +173,7 @@ def test_an_unwritable_events_folder_is_one_warning(tmp_path, caplog):
 def test_without_the_package_a_run_is_refused_at_once(tmp_path, monkeypatch, caplog, module):
     monkeypatch.setitem(sys.modules, "wandb", module)
     with jax.log_compiles(), pytest.raises(UserError, match=r"install jaxtrain\[wandb\]"):
-        pretrain(tiny.config(*tiny.run_settings(tmp_path), "log.wandb=pets"))
+        builtin.train(tiny.config(*tiny.run_settings(tmp_path), "log.wandb=pets"))
     assert "Compiling" not in caplog.text and not (tmp_path / "run").exists()
 
 

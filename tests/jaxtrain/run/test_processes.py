@@ -1,11 +1,12 @@
 """Runs as real processes, which talk over loopback."""
 
+import json
 import time
 
 import numpy as np
 import pytest
 
-from tests.support import tiny
+from tests.support import exported, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +55,31 @@ def test_the_recipe_on_two_processes_gives_one_devices_losses_and_resumes_on_one
     for key in ("step", "loss", "eval_loss", "eval_tokens"):
         found, expected = (tiny.metric(tmp_path / name, key) for name in ("two", "one"))
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+
+def test_two_processes_tune_evaluate_and_generate_as_one_device_does(tmp_path):
+    exported.write(tmp_path / "base")
+    more = ("lora.rank=4", "train.steps=4", "data.eval_fraction=0.2")
+    settings = tiny.tuning_settings(
+        tmp_path, *more, "sample={prompt: a, max_tokens: 5}", pairs=True
+    )
+    recipe = [tiny.ROOT / "recipes/finetune.py", tiny.CONFIG, *settings]
+    tiny.finish(tiny.launch([*recipe, f"run.dir={tmp_path / 'one'}"]))
+    outputs = tiny.finish(tiny.launch([*recipe, "mesh.tensor=2"], 2, devices=2))
+    assert "At the end" in outputs[0] and "At the end" not in outputs[1]
+    for key in ("loss", "eval_loss"):
+        found, expected = (tiny.metric(tmp_path / name, key) for name in ("run", "one"))
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+    def result(command, *arguments, processes=2):
+        line = ["-m", "jaxtrain", command, tmp_path / "run", "--json", *arguments]
+        lines = "".join(tiny.finish(tiny.launch(line, processes, devices=processes))).splitlines()
+        (only,) = (json.loads(line) for line in lines if line.startswith("{"))
+        return only
+
+    assert result("eval")["loss"] == pytest.approx(expected[-1], abs=1e-4)
+    prompt = ("--prompt", "1+1?", "--max-tokens", "8", "--top-k", "5")
+    assert result("generate", *prompt) == result("generate", *prompt, processes=1)
 
 
 def test_two_processes_run_again_with_a_compilation_cache_set(tmp_path, monkeypatch):

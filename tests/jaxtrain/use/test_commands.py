@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxtrain import UserError
-from tests.support import exported, tiny, vocabulary
+from tests.support import exported, published, tiny, vocabulary
 
 LORA = ("lora.rank=8", "lora.also_train=output", "optimizer.lr=3e-2", "data.eval_fraction=0.2")
 LORA += ("train.steps=60", "checkpoint.every=30", "eval={every: 30, at_start: true}")
@@ -98,6 +98,16 @@ def test_a_mistake_exits_2_with_its_cause(run, command, tmp_path, arguments, mes
     places = {"RUN": run, "OUT": tmp_path / "out"}
     code, output, errors = command(*(places.get(word, word) for word in arguments))
     assert (code, output) == (2, "") and message in errors
+
+
+def test_training_is_not_rounded_away_unless_a_dtype_is_named(tmp_path, succeed):
+    exported.write(tmp_path / "wide")
+    succeed("export", tmp_path / "wide", tmp_path / "base", "--dtype", "bfloat16")
+    state = tiny.train(tiny.tuning_settings(tmp_path, "train.steps=1", "optimizer.lr=1e-6"))
+    assert succeed("export", tmp_path / "run", tmp_path / "out").endswith("in float32\n")
+    found = published.tensors(tmp_path / "out")["model.norm.weight"]
+    np.testing.assert_array_equal(found, state.params["norm.scale"])
+    assert (found != published.tensors(tmp_path / "base")["model.norm.weight"]).any()
 
 
 def test_a_failed_export_leaves_nothing_that_looks_like_a_model(tmp_path, command):
