@@ -4,6 +4,7 @@ import logging
 
 from jaxtrain.config import Config
 from jaxtrain.config.schema import amend
+from jaxtrain.data.config import DataConfig
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.tokenizers import load_tokenizer
 from jaxtrain.errors import UserError
@@ -14,18 +15,20 @@ log = logging.getLogger(__name__)
 _PROBE = "The 3 quick brown foxes' den, 2025:\n\tnaïve 東京 {x += 1;}"
 
 
-def check_tokenizer(config: Config) -> None:
-    """Refuses one whose ids would mean something else to the pretrained model."""
-    name, data = config.model.pretrained, config.data
-    if not name or data.tokenizer in (None, name) or not Repository(name).find("tokenizer.json"):
+def check_tokenizer(data: DataConfig, model: Repository) -> None:
+    """Refuses one whose ids would mean something else to a trained model."""
+    if data.tokenizer in (None, model.name) or not model.find("tokenizer.json"):
         return
-    own = data.model_copy(update={"tokenizer": name, "eos_token": None, "chat_template": None})
-    given, expected = (load_tokenizer(each).encode([_PROBE])[0].tolist() for each in (data, own))
-    if given != expected:
+    plain = {"tokenizer": model.name, "eos_token": None, "chat_template": None}
+    given, own = map(load_tokenizer, (data, data.model_copy(update=plain)))
+    if given.encode([_PROBE])[0].tolist() != own.encode([_PROBE])[0].tolist():
         raise UserError(
-            f"data.tokenizer={data.tokenizer} gives other ids than the tokenizer that {name} was "
-            "trained with; set data.tokenizer=null"
+            f"data.tokenizer={data.tokenizer} gives other ids than the model's own, that of "
+            f"{model.name}; leave it out, or set it to null"
         )
+    if given.fingerprint != own.fingerprint:
+        message = "the chat template and special tokens are those of %s, and not of %s"
+        log.warning(message, data.tokenizer, model.name)
 
 
 def fit_vocabulary(config: Config, corpus: Corpus) -> Config:

@@ -36,6 +36,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.constants = self.path / "constants"
         self.assets = self.path / "assets"
+        self.origin = self.path / "pretrained.json"
         self.profile = self.path / "profile"
 
     @contextmanager
@@ -73,7 +74,7 @@ class RunFolder:
             return {}
 
         changed = changes(record, config)
-        for key, (before, now) in changed.items():
+        for key, (before, now) in sorted(changed.items()):
             if key.startswith(_FIXED):
                 raise UserError(
                     f"{self.path} holds a run with {key}={before}, and this one has {key}={now}; "

@@ -21,6 +21,7 @@ class Repository:
             self._folder = path if (path := user_path(name)).is_dir() else None
             if not self._folder and path.exists():
                 raise UserError(f"{name} is a file; name the folder that holds the model")
+        self.is_on_hub = not self._folder
         if self._folder:
             self.id, self.revision = str(self._folder.absolute()), None
         elif match := _HUB_NAME.fullmatch(name):

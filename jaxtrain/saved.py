@@ -6,19 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from jaxtrain.checkpoint.reading import read_progress, read_tree
+from jaxtrain.checkpoint.reading import read_progress, read_state
 from jaxtrain.config import Config
 from jaxtrain.config.load import validate, with_overrides, with_pretrained
 from jaxtrain.errors import UserError, either
 from jaxtrain.files import explain_os_errors, user_path
+from jaxtrain.fitting import check_tokenizer
 from jaxtrain.folder import RunFolder
 from jaxtrain.hub import Repository
 from jaxtrain.models.hf.weights import PretrainedWeights
+from jaxtrain.parallel.hosts import from_primary
 from jaxtrain.train.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -38,8 +39,9 @@ class SavedModel:
         shapes = shapes._replace(step=None, optimizer=None)  # type: ignore[arg-type]
         if self.run and self.checkpoint:
             constants = {k: v for k, v in shapes.parts()[1].items() if v}
-            changing = read_tree(self.checkpoint / "state", {"params": shapes.params})
-            return shapes._replace(**changing, **read_tree(self.run.constants, constants))
+            wanted = ({"params": shapes.params}, constants)
+            changing, constants = read_state(self.checkpoint, self.run.constants, wanted)
+            return shapes._replace(**changing, **constants)
         return shapes._replace(params=PretrainedWeights(self.config.model, shapes.params).load())
 
     def mesh(self, is_for_decoding: bool = False) -> Mesh:
@@ -58,8 +60,9 @@ def open_model(name: str, overrides: Sequence[str], keys: Sequence[str]) -> Save
 
     `keys` are patterns for those that `overrides` may set: the ones that the command honours.
     """
-    with explain_os_errors(f"read {name:.200}", UserError):
-        run, checkpoint = _find_checkpoint(name)
+    # A run in progress could show each process another checkpoint as its newest.
+    folder, step = from_primary(lambda: _find_checkpoint(name))
+    run = RunFolder(folder) if folder else None
     keys = keys if run else (*keys, "model.*")
     for key in (override.partition("=")[0] for override in overrides if "=" in override):
         if not any(fnmatchcase(key, pattern) or pattern == f"{key}.*" for pattern in keys):
@@ -68,36 +71,42 @@ def open_model(name: str, overrides: Sequence[str], keys: Sequence[str]) -> Save
         tree = with_overrides({"model": {"pretrained": name}, "train": {"steps": 1}}, overrides)
         if not isinstance(tree["model"], dict) or tree["model"].get("pretrained") != name:
             raise UserError(f"model.pretrained is {name} here; set the model's other keys singly")
-        return SavedModel(name, validate(with_pretrained(tree)), Repository(name))
+        saved = SavedModel(name, validate(with_pretrained(tree)), Repository(name))
+    else:
+        saved = _of_run(name, run, run.checkpoints / step, overrides)
+    check_tokenizer(saved.config.data, saved.assets)
+    return saved
 
-    assert checkpoint is not None
+
+def _of_run(name: str, run: RunFolder, checkpoint: Path, overrides: Sequence[str]) -> SavedModel:
     log.info("Using step %d of %s", read_progress(checkpoint)["step"], run.path)
+    if not run.assets.is_dir():
+        raise UserError(f"{run.assets} is missing; copy the run's whole folder")
     tree, assets = run.read_record()["config"], Repository(str(run.assets))
-    tree |= {"mesh": {}, "dpo": None if _changes_objective(overrides) else tree["dpo"]}
+    given = dict(override.partition("=")[::2] for override in overrides)
+    tree |= {"mesh": {}, "profile": None}
     tree["train"] |= {"steps": 1, "epochs": None, "attention": "auto"}
-    if any(override.startswith("data.eval=") for override in overrides):
-        tree["data"]["eval_fraction"] = None
-    tree |= {"profile": None}
+    if given.get("train.objective", "dpo") != "dpo":
+        tree["dpo"] = None
+    if "data.eval" in given:  # These were chosen for other data.
+        tree["data"]["eval_fraction"] = tree["eval"]["max_rows"] = None
     if assets.find("tokenizer.json"):
-        tree["data"] |= {"tokenizer": str(run.assets), "eos_token": None, "chat_template": None}
+        tree["data"] |= {"tokenizer": assets.name, "eos_token": None, "chat_template": None}
     return SavedModel(name, validate(with_overrides(tree, overrides)), assets, run, checkpoint)
 
 
-def _changes_objective(overrides: Sequence[str]) -> bool:
-    return any(o.startswith("train.objective=") and not o.endswith("=dpo") for o in overrides)
-
-
-def _find_checkpoint(name: str) -> tuple[Any, Path | None]:
+def _find_checkpoint(name: str) -> tuple[str, str]:
+    """The run folder that `name` is or lies in, and the checkpoint's step. Empty for a model."""
     path = user_path(name)
-    if (
-        path.name.isdecimal()
-        and path.is_dir()
-        and (path.resolve().parents[1] / "run.json").exists()
-    ):
-        return RunFolder(str(path.resolve().parents[1])), path
-    if not (path / "run.json").is_file():
-        return None, None
-    run = RunFolder(name)
-    if not (steps := [int(p.name) for p in run.checkpoints.glob("*") if p.name.isdecimal()]):
+    with explain_os_errors(f"read {name:.200}", UserError):
+        above = path.resolve().parent.parent
+        if path.resolve().name.isdecimal() and (above / "run.json").is_file():
+            if not path.is_dir():
+                raise UserError(f"there is no checkpoint {name}; name the run for its newest")
+            return str(above), path.resolve().name
+        if not (path / "run.json").is_file():
+            return "", ""
+        steps = [p.name for p in RunFolder(name).checkpoints.glob("*") if p.name.isdecimal()]
+    if not steps:
         raise UserError(f"{name} has no checkpoint yet; wait for one, or lower checkpoint.every")
-    return run, run.checkpoints / str(max(steps))
+    return name, max(steps, key=int)

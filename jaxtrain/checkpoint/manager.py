@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
-from jaxtrain.checkpoint.reading import FORMAT, read_progress, read_tree
+from jaxtrain.checkpoint.reading import FORMAT, read_progress, read_state
 from jaxtrain.errors import RunError
 from jaxtrain.section import Count, Section
 
@@ -54,8 +54,7 @@ class Checkpoints:
 
     def restore(self, step: int, state: Any, constants: Any) -> tuple[Any, Any]:
         """The two trees at `step`, sharded as these shapes are."""
-        changing = read_tree(self._folder / str(step) / "state", state)
-        return changing, read_tree(self._constants, constants)
+        return read_state(self._folder / str(step), self._constants, (state, constants))
 
     def save(self, progress: Progress, state: Any, constants: Any) -> None:
         """Returns once the state is off the devices. A failure is raised by a later call."""

@@ -14,9 +14,11 @@ from jaxtrain.errors import RunError, UserError
 
 FORMAT = 1
 
+_TO_USE_ANOTHER = "if that checkpoint is damaged, move it away to use the one before"
+
 
 def read_progress(checkpoint: Path) -> dict[str, int]:
-    with _explaining(checkpoint):
+    with _explaining(checkpoint, _TO_USE_ANOTHER):
         facts = json.loads((checkpoint / "progress/metadata").read_bytes())
         is_newer = facts["format"] > FORMAT
     if is_newer:
@@ -27,7 +29,13 @@ def read_progress(checkpoint: Path) -> dict[str, int]:
     return dict(facts)
 
 
-def read_tree(path: Path, shapes: Any) -> Any:
+def read_state(checkpoint: Path, constants: Path, shapes: tuple[Any, Any]) -> tuple[Any, Any]:
+    """What changes from step to step, and what never does."""
+    changing = _read_tree(checkpoint / "state", shapes[0], _TO_USE_ANOTHER)
+    return changing, _read_tree(constants, shapes[1], "every checkpoint needs it, so put it back")
+
+
+def _read_tree(path: Path, shapes: Any, advice: str) -> Any:
     """The leaves that `shapes` has, sharded as it is; a leaf with no sharding stays on the host."""
     if not jax.tree.leaves(shapes):
         return shapes
@@ -38,7 +46,7 @@ def read_tree(path: Path, shapes: Any) -> Any:
         return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, strict=True)
 
     request = ocp.args.PyTreeRestore(shapes, jax.tree.map(how, shapes), partial_restore=True)
-    with _explaining(path), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+    with _explaining(path, advice), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
         tree = reader.restore(path.resolve(), args=request)
         # A partial restore answers a leaf that it lacks with the request itself.
         for key, leaf in jax.tree.leaves_with_path(tree):
@@ -48,11 +56,8 @@ def read_tree(path: Path, shapes: Any) -> Any:
 
 
 @contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _explaining(path: Path, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax and TensorStore raise many kinds.
-        raise RunError(
-            f"cannot restore {path}; if that checkpoint is damaged, move it away to use the one "
-            f"before. The cause: {error!s:.1000}"
-        ) from error
+        raise RunError(f"cannot restore {path}; {advice}. The cause: {error!s:.1000}") from error

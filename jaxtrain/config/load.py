@@ -42,6 +42,9 @@ def with_pretrained(tree: dict[str, Any]) -> dict[str, Any]:
     model, data = tree.get("model"), tree.get("data") or {}
     if not (isinstance(model, dict) and isinstance(name := model.get("pretrained"), str) and name):
         return tree
+    if isinstance(train := tree.get("train"), dict) and train.get("objective") == "dpo":
+        # The reference has no dropout, so any in the model would be noise in every margin.
+        model = dict.fromkeys(("dropout", "attention_dropout", "embedding_dropout"), 0.0) | model
     model = pretrained.complete(model)
     if isinstance(data, dict):
         if data.get("tokenizer") is None and Repository(name).find("tokenizer.json"):

@@ -113,7 +113,7 @@ class Corpus:
                 "ends each turn with EOS; data.chat_template names another"
             )
         if self.objective == "lm" and (has_chats or self._has("Completion")):
-            hints.append("Prompts are trained on too; train.objective=sft trains on replies only")
+            hints.append("The loss is on prompts too; with train.objective=sft it is on replies")
         if self.objective != "dpo" and self._has("Preference"):
             hints.append("Only the chosen side of a pair is used; train.objective=dpo uses both")
         if self.tokenizer and self.vocab_size > self.tokenizer.vocab_size:

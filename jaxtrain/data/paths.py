@@ -25,7 +25,7 @@ _METADATA = re.compile(
     re.I,
 )
 _RUN_FILES = (
-    *("run.json", "config.yaml", "metrics.jsonl", "report.html"),
+    *("run.json", "pretrained.json", "config.yaml", "metrics.jsonl", "report.html"),
     *("assets", "checkpoints", "constants", "profile", "tensorboard", "wandb"),
 )
 

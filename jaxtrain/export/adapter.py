@@ -1,6 +1,8 @@
 """LoRA's adapters alone, as PEFT stores them."""
 
+import json
 import re
+from pathlib import Path
 
 import numpy as np
 
@@ -11,8 +13,9 @@ from jaxtrain.export.model import copy_assets
 from jaxtrain.export.source import Source
 from jaxtrain.hub import Repository
 from jaxtrain.models.hf.mapping import Tensor
+from jaxtrain.models.hf.weights import fingerprint
 from jaxtrain.models.lora import is_adapter
-from jaxtrain.models.pretrained import read_config
+from jaxtrain.models.pretrained import departures
 from jaxtrain.saved import SavedModel
 
 _CONFIG = "adapter_config.json"
@@ -36,8 +39,8 @@ def export_adapter(saved: SavedModel, out: str, dtype: str | None) -> str:
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.id,
-        "revision": base.revision,
+        "base_model_name_or_path": base["name"],
+        "revision": base["commit"],
         "target_modules": [*ranks],
         "r": lora.rank,
         "lora_alpha": lora.alpha,
@@ -67,7 +70,7 @@ def _factors(tensor: Tensor, adapters: dict) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([a.T for a, _ in found.values()]), b[: tensor.shape[0]] if is_table else b
 
 
-def _base(source: Source) -> Repository:
+def _base(source: Source) -> dict[str, str]:
     """The model that the adapters belong on. It must be all that they were trained with."""
     model, advice = source.saved.config.model, "export it merged, without --adapter"
     if model.pretrained is None:
@@ -81,8 +84,14 @@ def _base(source: Source) -> Repository:
         )
     if "vision_config" in model.ignore:
         raise UserError(f"only the text part of {model.pretrained} was loaded; {advice}")
-    for key, value in read_config(model.pretrained, model.ignore):
-        is_training_only = key in ("pretrained", "ignore", "padding_token") or "dropout" in key
-        if not is_training_only and getattr(model, key) != value:
+    assert source.saved.run is not None
+    origin = json.loads(source.saved.run.origin.read_bytes())
+    name = "@".join(filter(None, (origin["name"], origin["commit"])))
+    if not origin["commit"] and not (
+        Path(name).is_dir() and fingerprint(Repository(name)) == origin["fingerprint"]
+    ):
+        raise UserError(f"{name} no longer has the weights that were adapted; {advice}")
+    for key in departures(model, name):
+        if key != "padding_token" and "dropout" not in key:
             raise UserError(f"model.{key} differs from that of {model.pretrained}; {advice}")
-    return Repository(model.pretrained)
+    return dict(origin)

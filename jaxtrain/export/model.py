@@ -1,6 +1,7 @@
 """A whole model, with any adapters merged into it."""
 
 import json
+import logging
 import math
 import shutil
 from collections.abc import Sequence
@@ -13,9 +14,12 @@ from jaxtrain import assets
 from jaxtrain.data.tokenizers import load_tokenizer
 from jaxtrain.export.files import cast, new_folder, save_tensors
 from jaxtrain.export.source import Source
+from jaxtrain.models.family import Family
 from jaxtrain.models.hf.mapping import Tensor
 from jaxtrain.models.hf.weights import INDEX, SINGLE
 from jaxtrain.saved import SavedModel
+
+log = logging.getLogger(__name__)
 
 SHARD_WEIGHTS = 2**29
 """The most in one file, unless one tensor has more. The host holds one file at a time."""
@@ -46,17 +50,28 @@ def copy_assets(source: Source, folder: Path) -> dict:
     """Writes the tokenizer and the generation config, and returns what `config.json` carries."""
     saved = source.saved
     if saved.run:
-        for path in saved.run.assets.iterdir():
-            shutil.copyfile(path, folder / path.name)
+        shutil.copytree(saved.run.assets, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
     else:
         assert source.published is not None
         data = saved.config.data
         if tokenizer := load_tokenizer(data) if data.tokenizer else None:
             tokenizer.save(folder)
         assets.write_settings(folder, saved.config.model, tokenizer, source.published.dtype)
+    _check_splitting(saved.config.model, folder / "tokenizer.json")
     carried = json.loads((folder / assets.CONFIG).read_bytes())
     (folder / assets.CONFIG).unlink()
     return dict(carried)
+
+
+def _check_splitting(model: Family, path: Path) -> None:
+    if (forced := model.hf.forced_splitting) and path.exists():
+        steps = json.dumps(json.loads(path.read_bytes()).get("pre_tokenizer"))
+        if json.dumps(forced)[1:-1] not in steps:
+            log.warning(
+                "AutoTokenizer splits text for any %s model as that family does, and so gives "
+                "other ids than in training; load the tokenizer with PreTrainedTokenizerFast",
+                model.family,
+            )
 
 
 def _shards(tensors: Sequence[Tensor]) -> list[list[Tensor]]:

@@ -70,7 +70,8 @@ class Gpt2Config(GptLike):
             "norm": "transformer.ln_f",
             "output": "lm_head",
         },
-        inert=("n_ctx", "reorder_and_upcast_attn"),  # Our scores are always float32.
+        # Our scores are always float32, which is all that the last of these asks for.
+        inert=("n_ctx", "predict_special_tokens", "reorder_and_upcast_attn"),
         is_transposed=False,
     )
 

@@ -29,6 +29,12 @@ def complete(section: Tree) -> Tree:
     return tree | given
 
 
+def departures(model: Family, name: str) -> dict[str, Any]:
+    """The published values of the keys that `model` sets otherwise."""
+    ours, theirs = model.model_dump(), read_config(name, model.ignore).model_dump()
+    return {k: v for k, v in theirs.items() if k not in ("pretrained", "ignore") and ours[k] != v}
+
+
 def read_config(name: str, ignored: tuple[str, ...] = ()) -> Family:
     repository = Repository(name)
     if (theirs := repository.read_json("config.json")) is None:

@@ -32,6 +32,7 @@ class Qwen2Config(Windowed):
         "Qwen2ForCausalLM",
         (*llama.settings(max_positions=32768, kv_heads=32), WindowsAfterFirstLayers()),
         llama.MODULES,
+        forced_splitting=r"\p{L}+|\p{N}| ?",
     )
 
     def attention(self, rngs: nnx.Rngs, **options: Any) -> Attention:

@@ -19,8 +19,10 @@ from jaxtrain.errors import RunError, UserError
 from jaxtrain.files import cache_dir
 from jaxtrain.fitting import check_tokenizer, fit_vocabulary
 from jaxtrain.folder import RunFolder, changes
+from jaxtrain.hub import Repository
 from jaxtrain.monitor.wandb import check_installed
 from jaxtrain.parallel import hosts
+from jaxtrain.parallel.memory import explain_memory_errors
 from jaxtrain.run.run import Run
 from kernels_pallas.attention import Call, choose_backend, eligible_backends
 
@@ -28,6 +30,9 @@ log = logging.getLogger(__name__)
 
 # A network file system may take a while to show one host what another has just written.
 _SHARED_FOLDER_SECONDS = 65
+_TO_SAVE_MEMORY = (
+    "raise train.microbatches, set train.remat=full, or shard over more devices with mesh.fsdp"
+)
 
 
 @contextmanager
@@ -45,7 +50,7 @@ def open_run(config: Config) -> Iterator[Run]:
     digest = corpus.digest
 
     with ExitStack() as stack:
-        stack.enter_context(_explain_memory_errors())
+        stack.enter_context(explain_memory_errors(_TO_SAVE_MEMORY))
         hosts.from_primary(lambda: stack.enter_context(folder.locked()))
         record = hosts.from_primary(lambda: folder.check(config, digest))
         _check_shared(folder)
@@ -69,7 +74,8 @@ def open_run(config: Config) -> Iterator[Run]:
 
 def prepare_data(config: Config) -> tuple[Config, Corpus]:
     """The corpus, and the config with the vocabulary's size filled in."""
-    check_tokenizer(config)
+    if config.model.pretrained:
+        check_tokenizer(config.data, Repository(config.model.pretrained))
     corpus = prepare(config.data, config.train.objective)
     if config.sample and not corpus.tokenizer:
         raise UserError("the sample needs a tokenizer; set data.tokenizer, or sample=null")
@@ -125,19 +131,6 @@ def _attention(config: Config, calls: list[Call], record: dict[str, Any]) -> dic
         return {"backend": choose_backend(calls, cache_dir() / "kernels"), "for": situation}
     except RuntimeError as error:
         raise RunError(f"{error}; name a back end with train.attention") from error
-
-
-@contextmanager
-def _explain_memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
-            raise
-        raise RunError(
-            "a device ran out of memory; raise train.microbatches, set train.remat=full, or shard "
-            f"over more devices with mesh.fsdp. The cause: {str(error).splitlines()[0]:.300}"
-        ) from error
 
 
 def _check_shared(folder: RunFolder) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxtrain.assets import stop_ids, write_settings
+from jaxtrain.assets import stop_ids, write_json, write_settings
 from jaxtrain.checkpoint.manager import Checkpoints, Progress
 from jaxtrain.config import Config
 from jaxtrain.data.corpus import Corpus
@@ -22,6 +22,7 @@ from jaxtrain.generate.decoding import Generator
 from jaxtrain.generate.text import Writer
 from jaxtrain.hub import Repository
 from jaxtrain.models.hf.weights import PretrainedWeights
+from jaxtrain.models.pretrained import departures
 from jaxtrain.monitor.display import Display
 from jaxtrain.monitor.metrics import MetricsFile, read_rows
 from jaxtrain.monitor.mirrors import Mirrors
@@ -110,22 +111,26 @@ class Run:
         return printable(sample.prompt + "\n" * sample.chat + result["completion"])
 
     def _first_state(self, step: Step) -> TrainState:
-        model, weights, dtype = self.config.model, {}, "float32"
-        if model.pretrained:
-            log.info("Loading %s", model.pretrained)
+        model, weights, source = self.config.model, {}, None
+        if name := model.pretrained:
+            log.info("Loading %s", name)
+            for key, value in from_primary(lambda: departures(model, name)).items():
+                log.info("model.%s is %s, where %s has %s", key, getattr(model, key), name, value)
             source = together(lambda: PretrainedWeights(model, step.shapes.weights))
-            check_same(f"files of {model.pretrained}", source.fingerprint())
-            weights, dtype = together(source.load), source.dtype
-        from_primary(lambda: self._keep_assets(dtype))
+            check_same(f"files of {name}", together(source.fingerprint))
+            weights = together(source.load)
+        from_primary(lambda: self._keep_assets(source))
         return step.init(weights)
 
-    def _keep_assets(self, dtype: str) -> None:
-        folder = self._folder.assets
+    def _keep_assets(self, source: PretrainedWeights | None) -> None:
+        folder, dtype = self._folder.assets, source.dtype if source else "float32"
         with explain_os_errors(f"write {folder}"):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             self._corpus.save_tokenizer(folder)
             write_settings(folder, self.config.model, self._corpus.tokenizer, dtype)
+            if source:
+                write_json(self._folder.origin, source.origin())
 
     def _describe(self, step: Step) -> None:
         model, train, device = self.config.model, self.config.train, self.mesh.devices.flat[0]

@@ -1,5 +1,6 @@
 """`jaxtrain eval`."""
 
+import logging
 import math
 from typing import Any
 
@@ -11,11 +12,14 @@ from jaxtrain.data.corpus import prepare_eval
 from jaxtrain.data.loader import load_batches
 from jaxtrain.data.order import in_order
 from jaxtrain.errors import UserError
-from jaxtrain.fitting import check_tokenizer, fit_vocabulary
+from jaxtrain.fitting import fit_vocabulary
 from jaxtrain.parallel import hosts
+from jaxtrain.parallel.memory import explain_memory_errors
 from jaxtrain.parallel.rules import shards
 from jaxtrain.saved import SavedModel
 from jaxtrain.train.hooks import evaluate
+
+log = logging.getLogger(__name__)
 
 KEYS = (
     *("data.*", "mesh.*", "eval.max_rows", "dpo.beta", "train.objective", "train.batch_size"),
@@ -23,24 +27,35 @@ KEYS = (
 )
 
 
+@explain_memory_errors("lower train.batch_size or data.seq_len, or set train.dtype=bfloat16")
 def evaluate_model(saved: SavedModel) -> dict[str, Any]:
     """The objective's terms on `data.eval` or, without that, on the split that was held out."""
     config, mesh = saved.config, saved.mesh()
-    if not saved.run:
-        check_tokenizer(config)
-    if config.train.objective == "dpo" and not (
-        saved.run and saved.run.read_record()["config"]["dpo"]
-    ):
+    record = saved.run.read_record() if saved.run else {}
+    if config.train.objective == "dpo" and not (record and record["config"]["dpo"]):
         raise UserError("train.objective=dpo needs a run of dpo, which holds the reference model")
+    if not record and config.data.eval is None:
+        raise UserError("name the data to evaluate on, with data.eval=FILE")
     corpus = hosts.together(lambda: prepare_eval(config.data, config.train.objective))
+    hosts.check_same("data", corpus.eval_digest)
+    if config.data.eval is None and corpus.digest != record["data"]:
+        raise UserError(
+            f"data.train, as it is now and with these keys, is not what {saved.name} split, so "
+            "what it held out is not known; name the data to evaluate on, with data.eval=FILE"
+        )
     fit_vocabulary(config, corpus)
     rows = corpus.eval
     assert rows is not None
+    count = min(len(rows), config.eval.max_rows or len(rows))
+    for line in corpus.describe():
+        log.info("%s", line)
+    if count < len(rows):
+        log.info("eval.max_rows takes the first %d of those rows", count)
+
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         size = config.train.batch_size
         size += -size % (shards("batch") * config.train.microbatches)
     step = build_step(amend(config, "train", batch_size=size), mesh)
-    count = min(len(rows), config.eval.max_rows or len(rows))
     batches = load_batches(in_order(rows, count), range(count), size, step.batch_sharding)
     results = evaluate(step, hosts.together(lambda: saved.state(step.shapes)), batches)
     if step.unit == "tokens":

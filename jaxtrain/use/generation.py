@@ -12,24 +12,24 @@ from jaxtrain.assets import stop_ids
 from jaxtrain.build import build_blueprint
 from jaxtrain.data.tokenizers import load_tokenizer
 from jaxtrain.errors import UserError, printable
-from jaxtrain.fitting import check_tokenizer
 from jaxtrain.generate.config import Sampling
 from jaxtrain.generate.decoding import Generator
 from jaxtrain.generate.text import Writer
 from jaxtrain.parallel import hosts
+from jaxtrain.parallel.memory import explain_memory_errors
 from jaxtrain.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
 KEYS = ("mesh.*", "train.dtype", "data.tokenizer", "data.eos_token", "data.chat_template")
+_TO_SAVE_MEMORY = "lower --max-tokens or --batch-size, or set train.dtype=bfloat16"
 
 
+@explain_memory_errors("use more devices")
 def open_writer(saved: SavedModel, sampling: Sampling) -> Writer:
     config, mesh = saved.config, saved.mesh(is_for_decoding=True)
     if config.data.tokenizer is None:
         raise UserError(f"{saved.name} has no tokenizer.json; name one with data.tokenizer=PATH")
-    if not saved.run:
-        check_tokenizer(config)
     tokenizer = load_tokenizer(config.data)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         config.model.check_mesh()
@@ -39,6 +39,7 @@ def open_writer(saved: SavedModel, sampling: Sampling) -> Writer:
     return Writer(generator, tokenizer, stop_ids(saved.assets, tokenizer), sampling)
 
 
+@explain_memory_errors(_TO_SAVE_MEMORY)
 def print_completions(
     writer: Writer,
     prompts: Sequence[str],
@@ -60,6 +61,7 @@ def print_completions(
             show(["\n" * bool(index), prompts[index] * (history is None), result["completion"]])
 
 
+@explain_memory_errors(_TO_SAVE_MEMORY)
 def converse(writer: Writer, history: list[dict[str, str]]) -> None:
     """Answers each line of standard input."""
     if jax.process_count() > 1:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.models.hf.settings import Setting, Tree, Unsupported
+from jaxtrain.models.hf.settings import Only, Setting, Tree, Unsupported
 
 CARRIED = ("bos_token_id", "eos_token_id", "pad_token_id", "sep_token_id", "unk_token_id")
 """Settings that mean nothing to training, and that an export passes on."""
@@ -17,7 +17,8 @@ _INERT = re.compile(
     r"_.*|.*_version|(torch_)?dtype|use_cache|cache_implementation|pretraining_tp|is_llama_config"
     r"|transformers\.js_config|unsloth_.*|gradient_checkpointing|task_specific_params|is_decoder"
     r"|id2label|label2id|problem_type|summary_.*|classifier_dropout|return_dict|tokenizer_class"
-    r"|output_(attentions|hidden_states|past)|name_or_path|" + "|".join(CARRIED)
+    r"|output_(attentions|hidden_states|past)|name_or_path|max_sequence_length"
+    r"|do_sample|temperature|top_[kp]|max_length|repetition_penalty|" + "|".join(CARRIED)
 )
 
 
@@ -67,6 +68,8 @@ class Mapping:
     is_transposed: bool = True
     """Whether their kernels are `[outputs, inputs]`."""
     is_fused_by_head: bool = False
+    forced_splitting: str | None = None
+    """Part of the pattern by which transformers splits text, whatever `tokenizer.json` says."""
     multimodal_type: str | None = None
     """The `model_type` of a model whose `text_config` is one of these."""
 
@@ -78,7 +81,7 @@ class Mapping:
             if name != self.architecture and not name.endswith("Model"):
                 raise Unsupported(f"architectures has {name!s:.80}, and not {self.architecture}")
         ours: Tree = {}
-        for setting in self.settings:
+        for setting in (Only("is_causal", True), *self.settings):
             setting.read(theirs, ours)
         for key, value in theirs.items():
             if value and key not in ("model_type", *self.inert) and not _INERT.fullmatch(key):

@@ -37,7 +37,8 @@ class PretrainedWeights:
     def __init__(self, config: Family, shapes: dict[str, Any]) -> None:
         assert config.pretrained is not None
         self._name, self._shapes = config.pretrained, shapes
-        self._files = _files(Repository(self._name))
+        self._repository = Repository(self._name)
+        self._files = _files(self._repository)
         stored = self._list(is_text_part="vision_config" in config.ignore)
         self._sources = self._match(config, stored)
         dtypes = {_DTYPES[source.dtype] for source in self._sources.values()}
@@ -57,14 +58,13 @@ class PretrainedWeights:
         return tensor.split(_read(self._sources[tensor]))
 
     def fingerprint(self) -> str:
-        """Of samples from all over the files: enough to tell two trainings of a model apart."""
-        digest = hashlib.sha256()
-        for path in self._files:
-            with path.open("rb") as file:
-                for offset in np.linspace(0, path.stat().st_size, 64, endpoint=False):
-                    file.seek(int(offset))
-                    digest.update(file.read(4096))
-        return digest.hexdigest()
+        return _fingerprint(self._files)
+
+    def origin(self) -> dict[str, str | None]:
+        """Says exactly which weights these are: a hub's by its commit, a folder's by content."""
+        is_on_hub = self._repository.is_on_hub
+        commit = self._files[0].parent.name if is_on_hub else None  # The cache names folders so.
+        return {"name": self._repository.id, "commit": commit, "fingerprint": self.fingerprint()}
 
     def _list(self, is_text_part: bool) -> dict[str, _Stored]:
         stored = {}
@@ -117,6 +117,21 @@ class PretrainedWeights:
                 "model.tie_embeddings=false"
             )
         return sources
+
+
+def fingerprint(repository: Repository) -> str:
+    return _fingerprint(_files(repository))
+
+
+def _fingerprint(files: list[Path]) -> str:
+    """Of samples from all over the files: enough to tell two trainings of a model apart."""
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            for offset in np.linspace(0, path.stat().st_size, 256, endpoint=False):
+                file.seek(int(offset))
+                digest.update(file.read(4096))
+    return digest.hexdigest()
 
 
 def _files(repository: Repository) -> list[Path]:

@@ -49,11 +49,11 @@ def test_flops_leave_out_the_gradients_of_frozen_weights():
 
 
 def test_patterns_match_whole_parts_of_a_path():
-    step = tiny.step("model.layers=11", "train.freeze=[norm, blocks.1.mlp, 'blocks.[23].*.q']")
+    step = tiny.step("model.layers=13", "train.freeze=[norm, blocks.1.mlp, 'blocks.[2,9-11].*.q']")
     assert {name.removesuffix(".kernel") for name in step.shapes.frozen} == {
         "norm.scale",
         *(f"blocks.1.mlp.{name}" for name in ("gate", "up", "down")),
-        *(f"blocks.{layer}.attention.q" for layer in (2, 3)),
+        *(f"blocks.{layer}.attention.q" for layer in (2, 9, 10, 11)),
     }
 
 
@@ -67,6 +67,8 @@ def test_patterns_match_whole_parts_of_a_path():
         (["lora.r=8"], r"did you mean rank\?"),
         (["lora.targets=output", "model.tie_embeddings=true"], "tied to the embedding"),
         (["train.freeze=blocks.2"], "train.freeze: blocks.2 matches nothing"),
+        (["train.freeze=blocks.[0-999999]"], "blocks.2 matches nothing"),
+        (["train.freeze=blocks.[1-0]"], "write numbers as in"),
         (["train.freeze=*"], "no weight to train"),
         (["dpo.beta=0.2"], "needs train.objective=dpo"),
     ],

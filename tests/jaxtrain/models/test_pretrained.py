@@ -32,6 +32,7 @@ def weights(folder, *overrides, devices=1):
     ("family", "settings", "message"),
     [
         ((), {"model_type": "phi3"}, "model_type='phi3' is not supported, only llama"),
+        ((), {"is_causal": False}, "is_causal=False is not supported"),
         ((), {"hidden_act": "mish"}, "hidden_act='mish' is not supported"),
         ((), {"quantization_config": {"bits": 4}}, "quantization_config="),
         ((), {"auto_map": {"AutoModel": "x.Y"}}, "auto_map="),
@@ -81,6 +82,7 @@ def test_keys_beside_the_name_may_change_anything_but_the_shape(tmp_path):
     exported.write(tmp_path, *GPT2, settings={"attn_pdrop": 0.1, "resid_pdrop": 0.2, "mine": 1})
     read = model(tmp_path, "model.ignore=mine", "model.attention_dropout=0", "model.layers=1")
     assert (read.family, read.dropout, read.attention_dropout) == ("gpt2", 0.2, 0)
+    assert model(tmp_path, "model.ignore=mine", "train.objective=dpo").dropout == 0
     for override, message in (
         ("model.layers=2", r"model.layers=2, and .* has 1; remove"),
         ("data.seq_len=129", "beyond the 128 positions"),

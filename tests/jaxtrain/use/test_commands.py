@@ -50,6 +50,12 @@ def test_eval_repeats_the_runs_held_out_loss_at_any_checkpoint_and_on_any_mesh(r
     assert succeed("eval", run / "checkpoints/30").startswith(f"loss {middle:.4f}  perplexity ")
 
 
+def test_eval_says_what_it_left_out(run, command):
+    data = (f"data.eval={run.parent / 'chats.json'}", "data.seq_len=26", "eval.max_rows=2")
+    code, _, errors = command("eval", run, *data)
+    assert code == 0 and "were cut" in errors and "takes the first 2 of those rows" in errors
+
+
 def test_an_export_is_the_same_model_with_the_same_template(run, succeed, tmp_path):
     succeed("export", run, tmp_path / "out")
     assert not [*(tmp_path / "out").glob(".*")]
@@ -83,6 +89,7 @@ def test_streamed_text_is_the_prompt_and_the_decoded_tokens(run, succeed):
         (["eval", "RUN", "optimizer.lr=1"], "optimizer.lr has no effect here"),
         (["eval", "RUN", "model.layers=2"], "model.layers has no effect here"),
         (["eval", "RUN", "train.objective=dpo"], "needs a run of dpo"),
+        (["eval", "RUN", "data.eval_fraction=0.5"], "what it held out is not known"),
         (["eval", "./absent"], "there is no folder ./absent"),
         (["generate", "RUN"], "give --prompt"),
         (["generate", "RUN", "--prompt", ""], "a prompt has no tokens"),
@@ -108,6 +115,34 @@ def test_training_is_not_rounded_away_unless_a_dtype_is_named(tmp_path, succeed)
     found = published.tensors(tmp_path / "out")["model.norm.weight"]
     np.testing.assert_array_equal(found, state.params["norm.scale"])
     assert (found != published.tensors(tmp_path / "base")["model.norm.weight"]).any()
+
+
+def test_an_adapter_is_exported_only_for_the_weights_that_it_adapted(tmp_path, command):
+    from safetensors.numpy import save_file
+
+    tensors = exported.write(tmp_path / "base")
+    tiny.train(tiny.tuning_settings(tmp_path, "train.steps=1", "lora.rank=2"))
+    assert command("export", tmp_path / "run", tmp_path / "first", "--adapter")[0] == 0
+    save_file({k: v + 1 for k, v in tensors.items()}, tmp_path / "base/model.safetensors")
+    code, _, errors = command("export", tmp_path / "run", tmp_path / "second", "--adapter")
+    assert code == 2 and "no longer has the weights" in errors
+
+
+def test_every_template_is_exported_and_a_tokenizer_that_would_be_misread_is_named(
+    tmp_path, command
+):
+    exported.write(tmp_path / "base", "model.family=qwen2", "model.vocab_size=300")
+    spec, template = vocabulary.tokenizer_json("byte level"), "{{ messages[0].content }} and so on"
+    named = [{"name": name, "template": template} for name in ("default", "tool_use")]
+    (tmp_path / "base/tokenizer.json").write_text(json.dumps(spec))
+    (tmp_path / "base/tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    more = ("train.steps=1", "train.objective=lm", "data.tokenizer=null")
+    tiny.train(tiny.tuning_settings(tmp_path, *more))
+    code, _, errors = command("export", tmp_path / "run", tmp_path / "out")
+    assert code == 0 and "load the tokenizer with PreTrainedTokenizerFast" in errors
+    assert (tmp_path / "out/additional_chat_templates/tool_use.jinja").read_text() == template
+    code, _, errors = command("generate", tmp_path / "run", "data.tokenizer=bytes", "--prompt", "a")
+    assert code == 2 and "gives other ids" in errors
 
 
 def test_a_failed_export_leaves_nothing_that_looks_like_a_model(tmp_path, command):
