@@ -45,6 +45,8 @@ def write(path: Path, megabytes: float) -> None:
         for batch in batches(megabytes):
             is_text = path.suffix == ".txt"
             file.writelines(t if is_text else json.dumps({"text": t}) + "\n" for t in batch)
+        file.flush()
+        os.fsync(file.fileno())  # Or the disk would still be busy with it in the measurement.
 
 
 def time_library(name: str, megabytes: float) -> tuple[float, float]:
@@ -88,27 +90,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--sizes", type=float, nargs=2, default=[100, 1000], metavar="MB")
+    parser.add_argument("--rounds", type=int, default=3, help="a figure is their median")
     args = parser.parse_args()
 
     small, large = args.sizes
-    bare, with_ids = alone(time_library, args.tokenizer, large)
     for suffix in (".txt", ".jsonl"):
         with tempfile.TemporaryDirectory() as folder:
-            path, results = Path(folder, f"corpus{suffix}"), []
-            for megabytes in args.sizes:
-                write(path, megabytes)
-                results.append(alone(time_prepare, args.tokenizer, path))
-        (_, small_peak), (seconds, large_peak) = results
+            write(path := Path(folder, f"corpus{suffix}"), small)
+            _, small_peak = alone(time_prepare, args.tokenizer, path)
+            write(path, large)
+            rounds = [
+                (
+                    *alone(time_library, args.tokenizer, large),
+                    *alone(time_prepare, args.tokenizer, path),
+                )
+                for _ in range(args.rounds)
+            ]
+        bare, with_ids, seconds, peaks = np.array(rounds).T
         report(
             format=suffix,
             tokenizers=tokenizers.__version__,
             cores=len(os.sched_getaffinity(0)),
             megabytes=[small, large],
-            megabytes_per_second=large / seconds,
-            rate_over_library=bare / seconds,
-            rate_over_library_with_ids=with_ids / seconds,
-            peak_megabytes=[round(small_peak), round(large_peak)],
-            peak_ratio=large_peak / small_peak,
+            megabytes_per_second=float(np.median(large / seconds)),
+            rate_over_library=float(np.median(bare / seconds)),
+            rate_over_library_with_ids=float(np.median(with_ids / seconds)),
+            peak_megabytes=[round(small_peak), round(peaks.max())],
+            peak_ratio=float(peaks.max() / small_peak),
         )
 
 

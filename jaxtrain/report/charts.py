@@ -22,7 +22,7 @@ _TITLES = {
 }
 _RATES = ("tokens_per_second", "tflops", "mfu")
 _TIMINGS = (*_RATES, "step_seconds")
-_COUNTS = ("tokens", "eval_tokens")
+_COUNTS = ("tokens", "eval_tokens", "eval_pairs")
 
 
 @dataclass(frozen=True)
