@@ -49,9 +49,11 @@ def _read_tree(path: Path, shapes: Any, advice: str) -> Any:
     with _explaining(path, advice), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
         tree = reader.restore(path.resolve(), args=request)
         # A partial restore answers a leaf that it lacks with the request itself.
-        for key, leaf in jax.tree.leaves_with_path(tree):
-            if not isinstance(leaf, jax.Array | np.ndarray):
-                raise KeyError(f"it has no {jax.tree_util.keystr(key)}")
+        for (key, leaf), like in zip(
+            jax.tree.leaves_with_path(tree), jax.tree.leaves(shapes), strict=True
+        ):
+            if not isinstance(leaf, jax.Array | np.ndarray) or leaf.shape != like.shape:
+                raise ValueError(f"it has no {jax.tree_util.keystr(key)} of shape {like.shape}")
         return tree
 
 

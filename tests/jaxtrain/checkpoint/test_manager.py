@@ -9,6 +9,7 @@ import pytest
 
 from jaxtrain import RunError, UserError
 from jaxtrain.checkpoint.manager import CheckpointConfig, Checkpoints, Progress
+from jaxtrain.checkpoint.reading import read_state
 
 
 def save(folder, *steps, keep=1, value=None):
@@ -79,3 +80,10 @@ def test_a_newer_format_and_a_damaged_checkpoint_are_named(tmp_path):
     facts.write_text("")
     with pytest.raises(RunError, match=r"cannot restore .*/1; if that checkpoint is damaged"):
         newest(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("other", (4,)), ("w", (3,))])
+def test_a_weight_that_is_absent_or_of_another_shape_is_an_error(tmp_path, name, shape):
+    save(tmp_path, 1)
+    with pytest.raises(RunError, match="cannot restore"):
+        read_state(tmp_path / "1", tmp_path, ({name: jax.ShapeDtypeStruct(shape, "float32")}, {}))
