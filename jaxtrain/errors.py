@@ -18,6 +18,26 @@ class UserError(RunError):
     exit_code = 2
 
 
+class DoesNotFit(UserError):
+    """No mesh fits the processes that a shrunken run has left. Fewer still may do."""
+
+    exit_code = 3
+
+
+class RolledBack(RunError):
+    """The run diverged, and has arranged to resume from earlier. It is to be started again."""
+
+    exit_code = 75
+
+
+class Stopped(RunError):
+    """A signal asked the run to end, and it has saved."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal
+
+
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     """Turns a `RunError` into its message and exit code, and Ctrl-C into exit code 130."""
