@@ -2,12 +2,13 @@
 
 import json
 import math
+import sys
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from jaxtrain.errors import UserError, exit_on_error, printable
+from jaxtrain.errors import RunError, UserError, exit_on_error, printable
 
 app = typer.Typer(
     help="Sharded training on JAX.",
@@ -160,6 +161,27 @@ def export(
     write = export_adapter if adapter else export_model
     written = write(open_model(model, overrides or (), ()), out, dtype and dtype.value)
     print(printable(f"{out}: {'adapter' if adapter else 'model'} in {written}"))
+
+
+@app.command()
+def checkpoints(
+    run: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run folder.")],
+    verify: Annotated[bool, typer.Option(help="Read every array against its checksum.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """List a run's checkpoints, and verify them."""
+    from jaxtrain.run.process import start_on_cpu
+    from jaxtrain.use.checkpoints import line, list_checkpoints
+
+    start_on_cpu()
+    statuses = []
+    for entry in list_checkpoints(run, verify):
+        print(json.dumps(entry._asdict()) if as_json else printable(line(entry)), flush=True)
+        statuses.append(entry.status)
+    if not statuses:
+        print(printable(f"{run} has no checkpoint yet"), file=sys.stderr)
+    if damaged := statuses.count("damaged"):
+        raise RunError(f"{damaged} checkpoint(s) of {run} are damaged")
 
 
 @app.command()

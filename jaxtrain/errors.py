@@ -1,9 +1,12 @@
 """Failures that one message explains, with no traceback."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
+
+failure_listeners: list[Callable[[int], None]] = []
+"""Told the exit code when this process is about to end, perhaps without the others."""
 
 
 class RunError(Exception):
@@ -43,12 +46,22 @@ def exit_on_error() -> Iterator[None]:
     """Turns a `RunError` into its message and exit code, and Ctrl-C into exit code 130."""
     try:
         yield
+    except (RolledBack, Stopped) as end:
+        print(printable(f"{end}; the same command goes on from there"), file=sys.stderr)
+        raise SystemExit(end.exit_code) from None
     except RunError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
+        _notify_failure(error.exit_code)
         raise SystemExit(error.exit_code) from None
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
+        _notify_failure(130)
         raise SystemExit(130) from None
+
+
+def _notify_failure(exit_code: int) -> None:
+    for listener in failure_listeners:
+        listener(exit_code)
 
 
 def printable(text: str) -> str:

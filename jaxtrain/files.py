@@ -33,10 +33,17 @@ def write_atomically(path: Path, text: str) -> None:
 
 def commit(partial: Path, path: Path) -> None:
     """Renames a finished file, or a folder of files, once its content is on the disk."""
-    for written in (*partial.glob("*"), partial):
-        _sync(written)
-    partial.replace(path)
-    _sync(path.parent)
+    sync_tree(partial)
+    rename_durably(partial, path)
+
+
+def sync_tree(root: os.PathLike[str]) -> None:
+    for written in (*Path(root).rglob("*"), Path(root)):
+        sync(written)
+
+
+def rename_durably(old: os.PathLike[str], new: os.PathLike[str]) -> None:
+    sync(Path(old).replace(new).parent)
 
 
 @contextmanager
@@ -48,7 +55,7 @@ def explain_os_errors(doing: str, kind: type[RunError] = RunError) -> Iterator[N
         raise kind(f"cannot {doing}: {error}") from error
 
 
-def _sync(path: Path) -> None:
+def sync(path: os.PathLike[str]) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

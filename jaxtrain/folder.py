@@ -5,12 +5,14 @@
 """
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from jaxtrain.checkpoint.store import Store
 from jaxtrain.config import Config, syntax
 from jaxtrain.config.load import validate
 from jaxtrain.errors import UserError
@@ -18,11 +20,10 @@ from jaxtrain.files import explain_os_errors, user_path, write_atomically
 
 FORMAT = 1
 
-# These give the weights, the optimizer's state and the data's position their meaning.
-_FIXED = (
-    *("model.", "lora.", "train.freeze", "train.objective", "optimizer.name"),
-    *("run.seed", "data.seq_len", "data.pack"),
-)
+OF_THE_STATE = ("model.", "lora.", "train.freeze", "train.objective", "optimizer.name")
+"""The keys that give the weights and the optimizer's state their meaning."""
+OF_THE_ORDER = ("run.seed", "data.seq_len", "data.pack")
+"""Those that do so for the position in the data."""
 
 
 class RunFolder:
@@ -34,7 +35,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
-        self.constants = self.path / "constants"
+        self.goodput = self.path / "goodput.jsonl"
         self.assets = self.path / "assets"
         self.origin = self.path / "pretrained.json"
         self.profile = self.path / "profile"
@@ -62,7 +63,7 @@ class RunFolder:
         """
         advice = "set another run.dir, or delete the folder to start again"
         if not self.record.exists():
-            for path in (self.config, self.metrics, self.checkpoints, self.constants, self.assets):
+            for path in (self.config, self.metrics, self.checkpoints, self.assets):
                 if path.exists():
                     raise UserError(
                         f"{path} exists, and no jaxtrain run wrote it; set another run.dir"
@@ -70,12 +71,13 @@ class RunFolder:
             return {}
         record = self.read_record()
         has_rows = self.metrics.exists() and self.metrics.stat().st_size > 0
-        if not (has_rows or any(self.checkpoints.glob("*"))):
+        saved = self.recorded_store().steps()
+        if not (has_rows or saved):
             return {}
 
         changed = changes(record, config)
         for key, (before, now) in sorted(changed.items()):
-            if key.startswith(_FIXED):
+            if key.startswith((*OF_THE_STATE, *OF_THE_ORDER, "run.start_from")):
                 raise UserError(
                     f"{self.path} holds a run with {key}={before}, and this one has {key}={now}; "
                     f"{advice}"
@@ -85,13 +87,35 @@ class RunFolder:
                 f"{self.path} holds a run on other tokens: the text of data.train, or the "
                 f"tokenizer, has changed; {advice}"
             )
-        saved = sum(path.name.isdecimal() for path in self.checkpoints.glob("*"))
-        if "checkpoint.keep" in changed and (keep := config.checkpoint.keep or saved) < saved:
+        if saved and saved[-1] not in (store := self.store(config.checkpoint.dir)).steps():
             raise UserError(
-                f"checkpoint.keep={keep} would delete some of the {saved} checkpoints in "
-                f"{self.checkpoints}; raise it, or first delete those that you do not want"
+                f"the run's checkpoints are in {self.recorded_store().path}; move them to "
+                f"{store.path}, or leave checkpoint.dir as it was"
             )
         return record
+
+    def store(self, name: str | None) -> Store:
+        """The shared level, for a value of `checkpoint.dir`."""
+        return Store.at(name or self.checkpoints)
+
+    def recorded_store(self) -> Store:
+        return self.store(validate(self.read_record()["config"]).checkpoint.dir)
+
+    def claim_store(self, name: str) -> None:
+        """Keeps two runs from one `checkpoint.dir`, as the runs of a sweep might inherit it."""
+        store, own = self.store(name), os.fsencode(self.path.resolve())
+        owner = store.path / "owner.txt"
+        with explain_os_errors(f"write to checkpoint.dir={name}", UserError):
+            if not owner.exists():
+                if store.steps() and not self.record.exists():
+                    raise UserError(f"checkpoint.dir={name} has checkpoints already; set another")
+                store.path.mkdir(parents=True, exist_ok=True)
+                owner.write_bytes(own)
+            elif (found := owner.read_bytes()) != own:
+                raise UserError(
+                    f"checkpoint.dir={name} belongs to the run in {os.fsdecode(found)}; set "
+                    f"another, or if this is that run, moved, delete {owner}"
+                )
 
     def write(self, config: Config, facts: dict[str, Any]) -> None:
         tree = config.model_dump()

@@ -5,21 +5,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
 
-from jaxtrain.checkpoint.reading import read_progress, read_state
 from jaxtrain.config import Config
 from jaxtrain.config.load import validate, with_overrides, with_pretrained
 from jaxtrain.errors import UserError, either
-from jaxtrain.files import explain_os_errors, user_path
 from jaxtrain.fitting import check_tokenizer
 from jaxtrain.folder import RunFolder
 from jaxtrain.hub import Repository
 from jaxtrain.models.hf.weights import PretrainedWeights
-from jaxtrain.parallel.hosts import from_primary
+from jaxtrain.stored import StoredStep, find_step
 from jaxtrain.train.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -31,16 +28,17 @@ class SavedModel:
     config: Config
     """Its tokenizer is the saved one, and its mesh is not the run's."""
     assets: Repository
-    run: RunFolder | None = None
-    checkpoint: Path | None = None
+    stored: StoredStep | None = None
+
+    @property
+    def run(self) -> RunFolder | None:
+        return self.stored.run if self.stored else None
 
     def state(self, shapes: TrainState) -> TrainState:
         """The weights that `shapes` has, placed as it says, with no optimizer state."""
         shapes = shapes._replace(step=None, optimizer=None)  # type: ignore[arg-type]
-        if self.run and self.checkpoint:
-            constants = {k: v for k, v in shapes.parts()[1].items() if v}
-            wanted = ({"params": shapes.params}, constants)
-            changing, constants = read_state(self.checkpoint, self.run.constants, wanted)
+        if self.stored:
+            changing, constants = self.stored.read({"params": shapes.params}, shapes.parts()[1])
             return shapes._replace(**changing, **constants)
         return shapes._replace(params=PretrainedWeights(self.config.model, shapes.params).load())
 
@@ -60,26 +58,25 @@ def open_model(name: str, overrides: Sequence[str], keys: Sequence[str]) -> Save
 
     `keys` are patterns for those that `overrides` may set: the ones that the command honours.
     """
-    # A run in progress could show each process another checkpoint as its newest.
-    folder, step = from_primary(lambda: _find_checkpoint(name))
-    run = RunFolder(folder) if folder else None
-    keys = keys if run else (*keys, "model.*")
+    stored = find_step(name)
+    keys = keys if stored else (*keys, "model.*")
     for key in (override.partition("=")[0] for override in overrides if "=" in override):
         if not any(fnmatchcase(key, pattern) or pattern == f"{key}.*" for pattern in keys):
             raise UserError(f"{key} has no effect here; use {either(keys) if keys else 'no keys'}")
-    if not run:
+    if not stored:
         tree = with_overrides({"model": {"pretrained": name}, "train": {"steps": 1}}, overrides)
         if not isinstance(tree["model"], dict) or tree["model"].get("pretrained") != name:
             raise UserError(f"model.pretrained is {name} here; set the model's other keys singly")
         saved = SavedModel(name, validate(with_pretrained(tree)), Repository(name))
     else:
-        saved = _of_run(name, run, run.checkpoints / step, overrides)
+        saved = _of_run(name, stored, overrides)
     check_tokenizer(saved.config.data, saved.assets)
     return saved
 
 
-def _of_run(name: str, run: RunFolder, checkpoint: Path, overrides: Sequence[str]) -> SavedModel:
-    log.info("Using step %d of %s", read_progress(checkpoint)["step"], run.path)
+def _of_run(name: str, stored: StoredStep, overrides: Sequence[str]) -> SavedModel:
+    run = stored.run
+    log.info("Using step %d of %s", stored.checkpoint.label.progress.step, run.path)
     if not run.assets.is_dir():
         raise UserError(f"{run.assets} is missing; copy the run's whole folder")
     tree, assets = run.read_record()["config"], Repository(str(run.assets))
@@ -92,21 +89,4 @@ def _of_run(name: str, run: RunFolder, checkpoint: Path, overrides: Sequence[str
         tree["data"]["eval_fraction"] = tree["eval"]["max_rows"] = None
     if assets.find("tokenizer.json"):
         tree["data"] |= {"tokenizer": assets.name, "eos_token": None, "chat_template": None}
-    return SavedModel(name, validate(with_overrides(tree, overrides)), assets, run, checkpoint)
-
-
-def _find_checkpoint(name: str) -> tuple[str, str]:
-    """The run folder that `name` is or lies in, and the checkpoint's step. Empty for a model."""
-    path = user_path(name)
-    with explain_os_errors(f"read {name:.200}", UserError):
-        above = path.resolve().parent.parent
-        if path.resolve().name.isdecimal() and (above / "run.json").is_file():
-            if not path.is_dir():
-                raise UserError(f"there is no checkpoint {name}; name the run for its newest")
-            return str(above), path.resolve().name
-        if not (path / "run.json").is_file():
-            return "", ""
-        steps = [p.name for p in RunFolder(name).checkpoints.glob("*") if p.name.isdecimal()]
-    if not steps:
-        raise UserError(f"{name} has no checkpoint yet; wait for one, or lower checkpoint.every")
-    return name, max(steps, key=int)
+    return SavedModel(name, validate(with_overrides(tree, overrides)), assets, stored)

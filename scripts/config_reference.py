@@ -5,7 +5,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from jaxtrain.config.schema import Config, variants
+from jaxtrain.config.schema import Config, inner_section, variants
 from jaxtrain.section import Section
 
 INTRODUCTION = """\
@@ -48,6 +48,8 @@ def rows(variant: type[Section], tag: object) -> list[str]:
         inherited = (getattr(c, "model_fields", {}).get(name) for c in variant.__mro__)
         meaning = next((f.description for f in inherited if f and f.description), None)
         lines += [row(name, field, meaning)] if name != tag else []
+        if inner := inner_section(field):
+            lines += [line.replace("`", f"`{name}.", 1) for line in rows(inner, None)]
     return lines
 
 

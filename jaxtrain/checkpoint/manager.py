@@ -1,103 +1,232 @@
-"""Asynchronous Orbax checkpoints, which restore onto any mesh."""
+"""Saves checkpoints in the background. Only the main thread talks to other processes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import orbax.checkpoint as ocp
 
-from jaxtrain.checkpoint.reading import FORMAT, read_progress, read_state
+from jaxtrain.activity import SAVING, activity
+from jaxtrain.checkpoint.config import CheckpointConfig
+from jaxtrain.checkpoint.levels import Level, neighbour_distance
+from jaxtrain.checkpoint.part import Label, Progress, brief, part_name, write_part
+from jaxtrain.checkpoint.pieces import Cut, Pieces, copy_off_devices, cut, named, owned
+from jaxtrain.checkpoint.retention import Retention
+from jaxtrain.checkpoint.store import CONSTANTS
 from jaxtrain.errors import RunError
-from jaxtrain.section import Count, Section
+from jaxtrain.parallel.exchange import Pulse, pass_on
+from jaxtrain.parallel.hosts import from_primary, gather, is_primary
+
+log = logging.getLogger(__name__)
 
 
-class CheckpointConfig(Section):
-    every: Count | None = 1000
-    """Steps between checkpoints; null for the last step alone, which is always saved."""
-    keep: Count | None = 3
-    """How many of the newest to keep; null for all."""
-
-
-class Progress(NamedTuple):
-    """How far a run has come. These counts outgrow 32 bits, so they stay on the host."""
-
-    step: int = 0
-    examples: int = 0
-    """The data's whole position: the index of the next example."""
-    tokens: int = 0
+class _Save(NamedTuple):
+    step: int
+    began: float
+    job: futures.Future
 
 
 class Checkpoints:
-    """A folder with one checkpoint for each saved step. All processes call every method.
+    """All processes call every method, in the same order.
 
-    A checkpoint appears by one rename, and an old one is deleted only after that. The part of the
-    state that never changes is written once, to `constants`, before the first checkpoint.
+    A level has at most one save in flight, which bounds the memory. Its older checkpoints go only
+    once every process has reported that save durable.
+
+    Args:
+      held: the steps that each level has already.
     """
 
-    def __init__(self, folder: Path, constants: Path, config: CheckpointConfig) -> None:
-        self._folder, self._constants = folder.resolve(), constants.resolve()
-        keep = ocp.checkpoint_managers.LatestN(config.keep)
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=keep, cleanup_tmp_directories=True
-        )
-        self._manager = ocp.CheckpointManager(self._folder, options=options)
+    def __init__(
+        self,
+        levels: list[Level],
+        attempt: str,
+        held: dict[str, list[int]],
+        retention: Retention,
+        config: CheckpointConfig,
+    ) -> None:
+        self.levels, self.held, self.retention = levels, held, retention
+        self.shared = levels[-1]
+        self._config, self._attempt = config, attempt
+        self._writers = {level: futures.ThreadPoolExecutor(1, level.name) for level in levels}
+        self._distances = {level: neighbour_distance(level.places) for level in levels}
+        self._in_flight: dict[Level, _Save] = {}
+        self._pulse, self._failures = Pulse(), 0
+        self._saved_step: int | None = None
 
-    def newest(self) -> Progress:
-        """Where the newest checkpoint stands, or the start if there is none."""
-        if (step := self._manager.latest_step()) is None:
-            return Progress()
-        facts = read_progress(self._folder / str(step))
-        return Progress(*(facts[name] for name in Progress._fields))
+    def save(self, progress: Progress, state: Any, levels: Sequence[Level], must: bool) -> None:
+        """Returns once the state is off the devices. Unless it `must`, a slow level is skipped."""
+        arrays, step = named(state), progress.step
+        label, cuts = Label(self._attempt, progress, jax.process_count()), cut(arrays)
+        own = cache(partial(copy_off_devices, arrays, cuts))
+        neighbours = cache(lambda distance: _swap(own(), cuts, distance))
+        keep_every = self._config.keep_every
+        for level in levels:
+            is_kept = level.is_shared and keep_every and step % keep_every == 0
+            if self._settle(level, None if must or is_kept else self._config.slow_seconds):
+                parts = {jax.process_index(): own()}
+                if distance := self._distances[level]:
+                    parts[(jax.process_index() - distance) % label.parts] = neighbours(distance)
+                job = self._writers[level].submit(_write, level, step, label, cuts, parts)
+                self._in_flight[level] = _Save(step, time.monotonic(), job)
+            elif is_primary():
+                message = "step %d is not saved to the %s level, which is still writing step %d"
+                log.warning(message, step, level.name, self._in_flight[level].step)
 
-    def restore(self, step: int, state: Any, constants: Any) -> tuple[Any, Any]:
-        """The two trees at `step`, sharded as these shapes are."""
-        return read_state(self._folder / str(step), self._constants, (state, constants))
-
-    def save(self, progress: Progress, state: Any, constants: Any) -> None:
-        """Returns once the state is off the devices. A failure is raised by a later call."""
-        if not _is_finite(state):
-            raise RunError(
-                f"the state at step {progress.step} is not finite, and was not saved; "
-                "lower optimizer.lr, and run again from the last checkpoint"
+    def save_constants(self, constants: Any) -> None:
+        """Writes the part of the state that never changes, and waits: every level needs it."""
+        store, arrays = self.shared.store, named(constants)
+        from_primary(lambda: store.delete(CONSTANTS, self._attempt))
+        if arrays:
+            label, cuts = Label(self._attempt, Progress(), jax.process_count()), cut(arrays)
+            parts = {jax.process_index(): copy_off_devices(arrays, cuts)}
+            job = self._writers[self.shared].submit(
+                _write, self.shared, CONSTANTS, label, cuts, parts
             )
-        items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state),
-            progress=ocp.args.JsonSave({"format": FORMAT, **progress._asdict()}),
-        )
-        with self._explaining_saves():
-            if jax.tree.leaves(constants) and self._manager.latest_step() is None:
-                with ocp.StandardCheckpointer() as writer:
-                    writer.save(self._constants, constants, force=True)
-                    writer.wait_until_finished()
-            self._manager.save(progress.step, args=items, force=True)
+            if cause := self._outcome(gather(job.result()), self.shared, CONSTANTS):
+                raise RunError(f"cannot save the frozen weights in {store.path}: {cause}")
 
-    def raise_failure(self) -> None:
-        """Raises if the last save has failed. It does not wait for one in flight."""
-        # Orbax's `check_for_errors` would take the error from the thread that it has to stop
-        # from deleting older checkpoints.
-        if not self._manager.is_saving_in_progress():
-            with self._explaining_saves():
-                self._manager.wait_until_finished()
+    def poll(self) -> None:
+        """Between steps, deals with the saves that all processes have ended. It never waits."""
+        if not (saves := dict(self._in_flight)):
+            return
+        ended = {level: save.step for level, save in saves.items() if save.job.done()}
+        reports = self._pulse([ended.get(level, -1) for level in self.levels])
+        for level, steps in zip(self.levels, reports.T, strict=True):
+            if level in saves and (steps == saves[level].step).all():
+                self._settle(level, None)
+
+    def wait(self, is_last: bool = True) -> None:
+        """For every save in flight. If this `is_last`, shared storage must not have failed."""
+        for level in self.levels:
+            self._settle(level, None, is_last)
+
+    def finish(self, last_step: int) -> None:
+        """Waits, and frees the hosts' levels if the run's last step has just reached the shared."""
+        self.wait()
+        for level in self.levels[:-1] if self._saved_step == last_step else ():
+            self._tidy(level, partial(self._clear, level))
 
     def close(self) -> None:
-        """Waits for the save in flight."""
-        with self._explaining_saves():
-            self._manager.close()
+        """Waits for this process's own writes. It is safe when the others are gone."""
+        with activity.doing(SAVING):
+            for writer in self._writers.values():
+                writer.shutdown()
 
-    @contextmanager
-    def _explaining_saves(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
+    def _settle(self, level: Level, patience: float | None, is_last: bool = False) -> bool:
+        """Whether the level is free, after waiting until its save is `patience` seconds old."""
+        if not (save := self._in_flight.get(level)):
+            return True
+        with activity.doing(SAVING):
+            left = None if patience is None else max(0, save.began + patience - time.monotonic())
+            is_done = futures.wait([save.job], left).done
+            results = gather(save.job.result() if is_done else None)
+            if None in results:
+                return False
+            del self._in_flight[level]
+            cause = self._outcome(results, level, save.step)
+        if cause:
+            self._report(level, save.step, cause, is_last)
+        else:
+            self._succeed(level, save.step)
+        return True
+
+    def _outcome(self, results: list[str], level: Level, name: object) -> str:
+        """Why the save failed, if it did."""
+        store = level.store
+
+        def commit() -> str:
+            """No writer may have seen all the parts, on a file system that caches listings."""
+            try:
+                store.commit(name, self._attempt)
+                return "" if (store.path / str(name)).exists() else "process 0 cannot see all parts"
+            except OSError as error:
+                return str(error)
+
+        causes = (
+            f"on process {index}: " * (len(results) > 1) + r for index, r in enumerate(results) if r
+        )
+        if not (cause := next(causes, "")) and level.is_shared:
+            cause = from_primary(commit)
+        if cause:
+            self._tidy(level, partial(store.discard, name, self._attempt))
+        return cause
+
+    def _succeed(self, level: Level, step: int) -> None:
+        held = self.held[level.name]
+        held.append(step)
+        if level.is_shared:
+            self._failures, self._saved_step = 0, step
+            surplus = from_primary(lambda: self.retention.surplus(held))
+        else:
+            surplus = held[: -(level.keep or 0)]
+            self._tidy(level, partial(level.store.staging(step, self._attempt).rmtree, True))
+        held[:] = [each for each in held if each not in surplus]
+        for each in surplus:
+            self._tidy(level, partial(level.store.delete, each, self._attempt))
+
+    def _report(self, level: Level, step: int, cause: str, is_last: bool) -> None:
+        what = f"cannot save step {step} in {level.store.path}"
+        self._failures += level.is_shared
+        if level.is_shared and (is_last or self._failures > 1):
             raise RunError(
-                f"cannot save a checkpoint in {self._folder}; those before it are whole, and the "
-                f"same command resumes from them. The cause: {error!s:.1000}"
-            ) from error
+                f"{what}; the checkpoints before it are whole, and the same command resumes from "
+                f"them. The cause: {cause}"
+            )
+        if is_primary():
+            log.warning("%s; the run goes on, and will try the next. The cause: %s", what, cause)
+
+    def _clear(self, level: Level) -> None:
+        for step in level.store.steps():
+            level.store.delete(step, self._attempt)
+        if not level.store.aside():
+            level.store.path.rmtree(missing_ok=True)
+
+    def _tidy(self, level: Level, action: Callable[[], None]) -> None:
+        def attempt() -> None:
+            try:
+                action()
+            except OSError as error:
+                log.warning("cannot remove an old checkpoint: %s", error)
+
+        if level.is_keeper:
+            self._writers[level].submit(attempt)
 
 
-@jax.jit
-def _is_finite(state: Any) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()
+def _swap(pieces: Pieces, cuts: dict[str, Cut], distance: int) -> Pieces:
+    """Gives these to one neighbour, and returns those of the other."""
+    sizes: Counter[int] = Counter()
+    for each, count in Counter(cuts.values()).items():
+        for owner in each.owners:
+            sizes[owner] += count * each.piece_bytes
+    sender = (jax.process_index() - distance) % jax.process_count()
+    received = {name: each.empty_piece() for name, each in owned(cuts, sender).items()}
+    pass_on([*pieces.values()], [*received.values()], distance, max(sizes.values()))
+    return received
+
+
+def _write(
+    level: Level, name: object, label: Label, cuts: dict[str, Cut], parts: dict[int, Pieces]
+) -> str:
+    """Gives the cause of a failure, as text, since an exception would keep the pieces alive."""
+    store = level.store
+    staging = store.staging(name, label.attempt)
+    # No host sees all the parts of a local level, so there each counts as soon as it is sealed.
+    folder = staging if level.is_shared else store.path / str(name)
+    try:
+        for number in list(parts):
+            part = part_name(number, label.parts, is_copy=number != jax.process_index())
+            path = staging / (f"writing-{part}" if store.can_rename else part)
+            write_part(path, label, number, cuts, parts.pop(number))
+            store.seal(path, folder / part)
+        if level.is_shared:
+            store.commit(name, label.attempt)
+    except Exception as error:  # Orbax and TensorStore raise many kinds.
+        with suppress(Exception):
+            path.rmtree(missing_ok=True)
+        return brief(error) or repr(error)
+    return ""

@@ -1,65 +1,144 @@
-"""Reads checkpoints, or parts of them. It changes nothing, so the run may still be going."""
+"""Puts arrays together from pieces, for any mesh. It changes nothing, so a run may be going."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
+from etils import epath
 
+from jaxtrain.checkpoint.part import Damaged, Label, Part, cuts_of, part_name
+from jaxtrain.checkpoint.pieces import Box, Cut, box_of, holders, named, piece_name
+from jaxtrain.checkpoint.store import CONSTANTS, Store, parts_in
 from jaxtrain.errors import RunError, UserError
-
-FORMAT = 1
-
-_TO_USE_ANOTHER = "if that checkpoint is damaged, move it away to use the one before"
+from jaxtrain.parallel.exchange import pass_on
 
 
-def read_progress(checkpoint: Path) -> dict[str, int]:
-    with _explaining(checkpoint, _TO_USE_ANOTHER):
-        facts = json.loads((checkpoint / "progress/metadata").read_bytes())
-        is_newer = facts["format"] > FORMAT
-    if is_newer:
-        raise UserError(
-            f"{checkpoint} has format {facts['format']}, and this jaxtrain reads up to {FORMAT}; "
-            "upgrade jaxtrain"
+class Location(NamedTuple):
+    """Of one part."""
+
+    path: str
+    readers: Sequence[int] | None = None
+    """The processes that can see it, if not all can."""
+
+    def server(self, part: int) -> int:
+        """The one that checks it, and sends it to those that cannot see it."""
+        readers = self.readers or range(jax.process_count())
+        return part if part in readers else readers[part % len(readers)]
+
+
+class Checkpoint:
+    """A whole set of parts, wherever they are."""
+
+    def __init__(self, label: Label, layout: dict[str, Any], parts: Sequence[Location]) -> None:
+        self.label, self.cuts, self._locations = label, cuts_of(layout), parts
+        self.part = cache(self._open)
+        self._transfers = cache(self._plan_transfers)
+
+    @classmethod
+    def at(cls, folder: epath.Path) -> "Checkpoint":
+        """The one that lies in a single folder."""
+        if not (parts := parts_in(folder)):
+            raise Damaged(f"{folder} is {'empty' if folder.exists() else 'missing'}")
+        first = Part(folder / next(iter(parts)))
+        names = [part_name(number, first.label.parts) for number in range(first.label.parts)]
+        if absent := next((name for name in names if name not in parts), None):
+            raise Damaged(f"{folder} is damaged: it lacks {absent}")
+        return cls(first.label, first.layout, [Location(str(folder / name)) for name in names])
+
+    def read(self, shapes: Any) -> Any:
+        """The leaves that `shapes` has, sharded as it is; one with no sharding stays on the host.
+
+        If some process cannot see some part, all must call it.
+        """
+        leaves = [self._read(name, like) for name, like in named(shapes).items()]
+        return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+    def _open(self, number: int) -> Part:
+        part = Part(epath.Path(self._locations[number].path))
+        if part.label != self.label:
+            raise Damaged(f"{part.path} belongs to another checkpoint than the other parts do")
+        return part
+
+    def _read(self, name: str, like: Any) -> Any:
+        cut = self.cuts.get(name)
+        if not cut or (cut.shape, cut.dtype) != (like.shape, like.dtype.name):
+            raise RunError(
+                f"the checkpoint of step {self.label.progress.step} has no {name} that is "
+                f"{like.dtype.name}{list(like.shape)}; use the model and the optimizer that made it"
+            )
+        if like.sharding is None:
+            whole = tuple((0, size) for size in like.shape)
+            return self._assemble(name, like, [whole], {})[whole]
+        received = self._exchange(name, like.sharding)
+        indices = like.sharding.addressable_devices_indices_map(like.shape).values()
+        shards = self._assemble(name, like, [box_of(i, like.shape) for i in indices], received)
+        return jax.make_array_from_callback(
+            like.shape, like.sharding, lambda index: shards[box_of(index, like.shape)], like.dtype
         )
-    return dict(facts)
+
+    def _assemble(
+        self, name: str, like: Any, boxes: list[Box], received: dict[int, np.ndarray]
+    ) -> dict[Box, np.ndarray]:
+        """Holds one piece at a time, and reads it whole, since that is what its checksum covers."""
+        cut, shards, users = self.cuts[name], {}, defaultdict(list)
+        for box in set(boxes):
+            shards[box] = np.empty([high - low for low, high in box], like.dtype)
+            for piece in cut.overlapping(box):
+                users[piece].append(box)
+        for (number, source), targets in users.items():
+            data = received.pop(number) if number in received else self._piece(name, number)
+            for target in targets:
+                shards[target][_common(target, source)] = data[_common(source, target)]
+        return shards
+
+    def _piece(self, name: str, number: int) -> np.ndarray:
+        return self.part(self.cuts[name].owners[number]).read(piece_name(name, number))
+
+    def _exchange(self, name: str, sharding: Any) -> dict[int, np.ndarray]:
+        """The pieces that this process needs and cannot see."""
+        cut, process = self.cuts[name], jax.process_index()
+        received: dict[int, np.ndarray] = {}
+        for distance, by_sender in self._transfers(cut, sharding).items():
+            outgoing = [self._piece(name, number) for number in by_sender.get(process, ())]
+            expected = by_sender.get((process - distance) % jax.process_count(), ())
+            incoming = {number: cut.empty_piece() for number in expected}
+            longest = max(map(len, by_sender.values())) * cut.piece_bytes
+            pass_on(outgoing, list(incoming.values()), distance, longest)
+            received |= incoming
+        return received
+
+    def _plan_transfers(self, cut: Cut, sharding: Any) -> dict[int, dict[int, list[int]]]:
+        """By distance and by sender, the pieces to send. It is the same on all processes."""
+        needs: set[tuple[int, int, int]] = set()
+        for box, processes in holders(sharding, cut.shape).items():
+            for number, _ in cut.overlapping(box):
+                where = self._locations[cut.owners[number]]
+                if where.readers is not None:
+                    sender = where.server(cut.owners[number])
+                    far = (p for p in processes if p not in where.readers)
+                    needs |= {((p - sender) % jax.process_count(), sender, number) for p in far}
+        plan: dict[int, dict[int, list[int]]] = {}
+        for distance, sender, number in sorted(needs):
+            plan.setdefault(distance, {}).setdefault(sender, []).append(number)
+        return plan
 
 
-def read_state(checkpoint: Path, constants: Path, shapes: tuple[Any, Any]) -> tuple[Any, Any]:
-    """What changes from step to step, and what never does."""
-    changing = _read_tree(checkpoint / "state", shapes[0], _TO_USE_ANOTHER)
-    return changing, _read_tree(constants, shapes[1], "every checkpoint needs it, so put it back")
-
-
-def _read_tree(path: Path, shapes: Any, advice: str) -> Any:
-    """The leaves that `shapes` has, sharded as it is; a leaf with no sharding stays on the host."""
+def read_constants(store: Store, shapes: Any) -> Any:
     if not jax.tree.leaves(shapes):
         return shapes
-
-    def how(leaf: jax.ShapeDtypeStruct) -> ocp.RestoreArgs:
-        if leaf.sharding is None:
-            return ocp.RestoreArgs(restore_type=np.ndarray)
-        return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, strict=True)
-
-    request = ocp.args.PyTreeRestore(shapes, jax.tree.map(how, shapes), partial_restore=True)
-    with _explaining(path, advice), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
-        tree = reader.restore(path.resolve(), args=request)
-        # A partial restore answers a leaf that it lacks with the request itself.
-        for (key, leaf), like in zip(
-            jax.tree.leaves_with_path(tree), jax.tree.leaves(shapes), strict=True
-        ):
-            if not isinstance(leaf, jax.Array | np.ndarray) or leaf.shape != like.shape:
-                raise ValueError(f"it has no {jax.tree_util.keystr(key)} of shape {like.shape}")
-        return tree
-
-
-@contextmanager
-def _explaining(path: Path, advice: str) -> Iterator[None]:
     try:
-        yield
-    except Exception as error:  # Orbax and TensorStore raise many kinds.
-        raise RunError(f"cannot restore {path}; {advice}. The cause: {error!s:.1000}") from error
+        return Checkpoint.at(store.path / CONSTANTS).read(shapes)
+    except Damaged as error:
+        advice = "Every checkpoint needs it; a new run with the same config writes it again"
+        raise UserError(f"{error}. {advice}") from error
+
+
+def _common(box: Box, other: Box) -> tuple[slice, ...]:
+    """Where in `box` the two overlap."""
+    return tuple(
+        slice(max(low, start) - low, min(high, stop) - low)
+        for (low, high), (start, stop) in zip(box, other, strict=True)
+    )

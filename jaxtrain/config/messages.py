@@ -3,7 +3,7 @@
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from jaxtrain.config.schema import Config, variants
+from jaxtrain.config.schema import Config, inner_section, variants
 from jaxtrain.errors import either, suggest
 
 _EXPECTED = {
@@ -68,7 +68,9 @@ def _explain(error: ErrorDetails) -> str:
 def _unknown_key(path: list[str], tag: str | None, variant: str | None) -> str:
     key, name = ".".join(path), path[-1]
     if len(path) > 2:
-        return f"{key} is not a key"
+        field = variants(path[0])[0].model_fields.get(path[1])
+        inner = inner_section(field) if field and len(path) == 3 else None
+        return f"{key} is not a key" + (f"; {suggest(name, inner.model_fields)}" if inner else "")
     owners = [s for s in Config.model_fields if any(name in c.model_fields for c in variants(s))]
     if variant and path[0] in owners:
         return f"{key} does not apply to {path[0]}.{tag}={variant}; remove it"

@@ -3,18 +3,20 @@
 from typing import Any, Self, get_args
 
 from pydantic import model_validator
+from pydantic.fields import FieldInfo
 
-from jaxtrain.checkpoint.manager import CheckpointConfig
+from jaxtrain.checkpoint.config import CheckpointConfig
 from jaxtrain.data.config import DataConfig
 from jaxtrain.generate.config import SampleConfig
 from jaxtrain.models import ModelConfig
 from jaxtrain.models.lora import LoraConfig
-from jaxtrain.monitor.config import LogConfig, ProfileConfig
+from jaxtrain.monitor.config import FaultsConfig, LogConfig, ProfileConfig
 from jaxtrain.objectives.dpo import DpoConfig
 from jaxtrain.optim import OptimizerConfig, ScheduleConfig
 from jaxtrain.parallel.mesh import MeshConfig
 from jaxtrain.section import Natural, Section, Text
 from jaxtrain.train.config import TrainConfig
+from jaxtrain.train.divergence import RollbackConfig
 from jaxtrain.train.hooks import EvalConfig
 
 
@@ -23,6 +25,8 @@ class RunConfig(Section):
     """The run folder. For a config that is read from a file, `runs/` and that file's name."""
     seed: Natural = 0
     """Of the initial weights, the data's order and dropout."""
+    start_from: Text | None = None
+    """Another run, or `RUN/checkpoints/STEP`, whose state and step a new run goes on from."""
 
 
 class Config(Section):
@@ -36,6 +40,8 @@ class Config(Section):
     eval: EvalConfig
     checkpoint: CheckpointConfig
     log: LogConfig
+    faults: FaultsConfig
+    rollback: RollbackConfig | None = None
     lora: LoraConfig | None = None
     dpo: DpoConfig | None = None
     sample: SampleConfig | None = None
@@ -64,12 +70,24 @@ class Config(Section):
         elif self.dpo:
             raise ValueError("the dpo section needs train.objective=dpo; set that, or dpo=null")
         self._check_length()
+        self._check_best()
         if self.model.attention_dropout and self.train.attention not in ("auto", "reference"):
             raise ValueError(
                 f"train.attention={self.train.attention} cannot drop attention's weights; set "
                 "model.attention_dropout=0, or train.attention=auto"
             )
         return self
+
+    def _check_best(self) -> None:
+        best, saves, evaluations = self.checkpoint.keep_best, self.checkpoint.every, self.eval.every
+        if not (best and best.metric.startswith("eval_")):
+            return
+        if not (saves and evaluations) or (saves % evaluations and evaluations % saves):
+            raise ValueError(
+                f"checkpoint.keep_best needs steps that are both saved and evaluated; make one of "
+                f"checkpoint.every={saves or 'null'} and eval.every={evaluations or 'null'} a "
+                "multiple of the other"
+            )
 
     def _check_length(self) -> None:
         model, length = self.model, self.data.seq_len
@@ -85,6 +103,12 @@ def variants(section: str) -> list[type[Section]]:
     """The classes that a section can have."""
     annotation: Any = Config.model_fields[section].annotation
     return [c for c in get_args(annotation) or [annotation] if c and issubclass(c, Section)]
+
+
+def inner_section(field: FieldInfo) -> type[Section] | None:
+    """The class of a key that is itself an optional section."""
+    classes = (c for c in get_args(field.annotation) if isinstance(c, type))
+    return next((c for c in classes if issubclass(c, Section)), None)
 
 
 def amend(config: Config, section: str, **values: Any) -> Config:

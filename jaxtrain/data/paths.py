@@ -26,7 +26,7 @@ _METADATA = re.compile(
 )
 _RUN_FILES = (
     *("run.json", "pretrained.json", "config.yaml", "metrics.jsonl", "report.html"),
-    *("assets", "checkpoints", "constants", "profile", "tensorboard", "wandb"),
+    *("goodput.jsonl", "hang.txt", "assets", "checkpoints", "profile", "tensorboard", "wandb"),
 )
 
 

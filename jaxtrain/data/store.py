@@ -121,6 +121,11 @@ def _in_place(file: Path) -> Store:
 def _read(path: Path, files: list[Path], tokens: np.ndarray | None = None) -> Store:
     """Raises `ValueError` or the like if the store is damaged."""
     facts = json.loads((path / "store.json").read_bytes())
+    if isinstance(found := facts["format"], int) and found > FORMAT:
+        raise UserError(
+            f"the token store {path} has format {found}, and this jaxtrain reads up to {FORMAT}; "
+            "upgrade jaxtrain, or set JAXTRAIN_CACHE to another folder"
+        )
     parts = []
     for name, part in facts["parts"].items():
         for column, size in part["bytes"].items():

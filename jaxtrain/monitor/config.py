@@ -1,8 +1,9 @@
-"""The `log` and `profile` sections."""
+"""The `log`, `profile` and `faults` sections."""
 
 import re
+from typing import Annotated
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from jaxtrain.section import Count, Positive, Section
 
@@ -34,3 +35,12 @@ class ProfileConfig(Section):
     """The first step in the trace."""
     steps: Count = 3
     """How many steps it covers."""
+
+
+class FaultsConfig(Section):
+    hang_seconds: Annotated[float, Field(ge=1, le=10**7)] | None = 600.0
+    """The run fails once no process has made progress for this long; null for never."""
+    compile_seconds: Positive = 3600.0
+    """The same, while one of them compiles, if it is longer."""
+    straggler_every: Count | None = 50
+    """Steps between comparisons of the processes' speeds; null for none."""

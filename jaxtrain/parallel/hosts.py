@@ -2,19 +2,25 @@
 
 import json
 import os
+import socket
+import sys
+import threading
 import zlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxtrain.errors import RunError, UserError
+from jaxtrain.activity import activity
+from jaxtrain.errors import RunError, UserError, failure_listeners
 
 T = TypeVar("T")
 
 _ADDRESS, _COUNT, _INDEX = "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"
+_HEARTBEAT, _HEARTBEAT_SECONDS, _LINGER_SECONDS = "JAXTRAIN_HEARTBEAT_SECONDS", 7, 3
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 
 
@@ -22,10 +28,30 @@ def join_hosts() -> None:
     """Starts `jax.distributed` if the environment describes several processes."""
     if jax.distributed.is_initialized() or not (settings := cluster_settings(os.environ)):
         return
-    # That service swallows SIGTERM, for a program that polls it.
+    # That service would swallow SIGTERM from now on, even while there is nothing to save.
     jax.config.update("jax_enable_preemption_service", False)
-    # A process that fails alone waits this long for the others before it can exit.
-    jax.distributed.initialize(**settings, shutdown_timeout_seconds=30)
+    silence = _integer(os.environ, _HEARTBEAT) if _HEARTBEAT in os.environ else _HEARTBEAT_SECONDS
+    if silence < 1:
+        raise UserError(f"{_HEARTBEAT} must be at least 1; found {silence}")
+    jax.distributed.initialize(
+        **settings, heartbeat_timeout_seconds=silence, shutdown_timeout_seconds=30
+    )
+    print_traceback = sys.excepthook
+
+    def on_crash(*error: Any) -> None:
+        print_traceback(*error)
+        _exit_soon(1)
+
+    sys.excepthook = on_crash
+    failure_listeners.append(_exit_soon)
+
+
+def _exit_soon(code: int) -> None:
+    """On its way out JAX waits for the other processes, which may be waiting for this one."""
+    sys.stdout.flush()
+    timer = threading.Timer(_LINGER_SECONDS, os._exit, [code])
+    timer.daemon = True
+    timer.start()
 
 
 def start_devices() -> list[Any]:
@@ -117,6 +143,10 @@ def _integer(env: Mapping[str, str], name: str) -> int:
         raise UserError(f"set {name} to a whole number; found {env.get(name)!r}") from None
 
 
+def host_name() -> str:
+    return socket.gethostname()
+
+
 def is_primary() -> bool:
     """Whether this is the one process that writes logs and the run folder's own files."""
     return jax.process_index() == 0
@@ -127,11 +157,15 @@ def gather(value: Any) -> list[Any]:
     if jax.process_count() == 1:
         return [value]
     data = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    lengths = multihost_utils.process_allgather(np.int32(len(data)))
-    # Few different sizes mean few compilations.
-    size = max(1024, 1 << int(lengths.max()).bit_length())
-    rows = multihost_utils.process_allgather(np.pad(data, (0, size - len(data))))
+    with activity.waiting():
+        lengths = multihost_utils.process_allgather(np.int32(len(data)))
+        rows = multihost_utils.process_allgather(_padded(data, int(lengths.max())))
     return [json.loads(row[:n].tobytes()) for row, n in zip(rows, lengths, strict=True)]
+
+
+def _padded(data: np.ndarray, longest: int) -> np.ndarray:
+    """Few different sizes mean few compilations."""
+    return np.pad(data, (0, max(1024, 1 << longest.bit_length()) - len(data)))
 
 
 def together(action: Callable[[], T]) -> T:
@@ -148,9 +182,26 @@ def together(action: Callable[[], T]) -> T:
     return result
 
 
+def from_all(action: Callable[[], Any]) -> list[Any]:
+    """Every process's result (JSON), or else the first error."""
+    return gather(together(action))
+
+
+def broadcast(action: Callable[[], T], source: int) -> T:
+    """Runs `action` on one process, and gives all of them its result (JSON) or its error."""
+    if jax.process_count() == 1:
+        return action()
+    is_source = jax.process_index() == source
+    text = json.dumps(together(lambda: action() if is_source else None)).encode()
+    send = partial(multihost_utils.broadcast_one_to_all, is_source=is_source)
+    with activity.waiting():
+        length = int(send(np.int32(len(text))))
+        data = send(_padded(np.frombuffer(text if is_source else b"", np.uint8), length))
+    return json.loads(np.asarray(data, np.uint8)[:length].tobytes())
+
+
 def from_primary(action: Callable[[], T]) -> T:
-    """Runs `action` on the primary alone, and gives all processes its result (JSON) or error."""
-    return gather(together(lambda: action() if is_primary() else None))[0]
+    return broadcast(action, 0)
 
 
 def check_same(what: str, value: object) -> None:

@@ -42,6 +42,7 @@ def render(runs: list[Run]) -> str:
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         runs=runs,
         summary=tables.summary(runs),
+        goodput=tables.goodput(runs),
         charts=charts.charts(runs),
         size=charts.SIZE,
         differences=tables.differences(runs),

@@ -3,7 +3,7 @@
 import json
 import math
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ import yaml
 
 from jaxtrain.errors import UserError
 from jaxtrain.files import explain_os_errors, user_path
+from jaxtrain.monitor.goodput import read_goodput
 from jaxtrain.monitor.metrics import iter_rows
 
 # Sums of values up to this size stay finite. Larger ones count as not finite.
@@ -36,6 +37,9 @@ class Run:
     """Settings that changed on a resume, each with `step`, `key`, `from` and `to`."""
     metrics: dict[str, Series]
     """Those that are numbers or booleans."""
+    seconds: Counter[str]
+    """By what they were spent on."""
+    attempts: int
 
     def series(self, metric: str, after: int = -1) -> Series:
         """The values after a step. It is empty if the run has no such metric."""
@@ -47,7 +51,13 @@ def read_runs(folders: Sequence[str]) -> list[Run]:
     with explain_os_errors("read the runs", UserError):
         paths = {path.resolve(): path for path in map(_run_folder, folders)}
         return [
-            Run(_name(whole, list(paths)), path, *_settings(path), _metrics(path))
+            Run(
+                _name(whole, list(paths)),
+                path,
+                *_settings(path),
+                _metrics(path),
+                *read_goodput(path / "goodput.jsonl"),
+            )
             for whole, path in paths.items()
         ]
 

@@ -6,16 +6,26 @@ from typing import Any
 
 import numpy as np
 
+from jaxtrain.activity import COMPILING, EVALUATING, RESTORING, SAVING, STARTING, TRAINING
+from jaxtrain.monitor.goodput import LOST
 from jaxtrain.report.runs import Run
 
 Table = dict[str, list[str]]
 """For each heading, a cell for each run."""
 
 _ABSENT = "—"
+_TASKS = (TRAINING, COMPILING, SAVING, EVALUATING, STARTING, RESTORING, LOST)
 
 
 def summary(runs: list[Run]) -> Table:
-    facts = [_facts(run) for run in runs]
+    return _table([_facts(run) for run in runs])
+
+
+def goodput(runs: list[Run]) -> Table:
+    return _table([_times(run) for run in runs])
+
+
+def _table(facts: list[dict[str, str | None]]) -> Table:
     headings = [heading for heading in facts[0] if any(each[heading] for each in facts)]
     return {heading: [each[heading] or _ABSENT for each in facts] for heading in headings}
 
@@ -64,8 +74,7 @@ def _facts(run: Run) -> dict[str, str | None]:
     if finite("eval_loss").size:
         steps, losses = metrics["eval_loss"]
         best = f"{_number(np.nanmin(losses), '.4f')} at {steps[np.nanargmin(losses)]:,.0f}"
-    minutes, seconds = divmod(round(finite("step_seconds").sum()), 60)
-    duration = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    duration = _duration(finite("step_seconds").sum())
     skipped = np.count_nonzero(finite("skipped"))
     return {
         "Steps": f"{step:,} of {planned:,}" if isinstance(planned, int) else f"{step:,}",
@@ -78,6 +87,22 @@ def _facts(run: Run) -> dict[str, str | None]:
         "Time in steps": duration if "step_seconds" in metrics else None,
         "Skipped steps": f"{skipped:,}" if skipped else None,
     }
+
+
+def _times(run: Run) -> dict[str, str | None]:
+    total = run.seconds.total()
+    cells = {
+        "Goodput": f"{run.seconds[TRAINING] / (total or 1):.1%}",
+        **{task.capitalize(): _duration(run.seconds[task]) for task in _TASKS},
+        "Total": _duration(total),
+        "Restarts": f"{run.attempts - 1:,}",
+    }
+    return {heading: cell if total else None for heading, cell in cells.items()}
+
+
+def _duration(length: float) -> str:
+    minutes, seconds = divmod(round(length), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
 def _number(value: float, form: str) -> str:

@@ -5,25 +5,32 @@ import math
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import jax
 
 from jaxtrain.build import check_layout
-from jaxtrain.checkpoint.manager import Checkpoints, Progress
+from jaxtrain.checkpoint.part import Progress
 from jaxtrain.config import Config
 from jaxtrain.config.schema import amend
 from jaxtrain.data.corpus import Corpus, prepare
-from jaxtrain.errors import RunError, UserError
+from jaxtrain.errors import RunError, Stopped, UserError
 from jaxtrain.files import cache_dir
 from jaxtrain.fitting import check_tokenizer, fit_vocabulary
 from jaxtrain.folder import RunFolder, changes
 from jaxtrain.hub import Repository
+from jaxtrain.monitor.compilation import follow_compilation
+from jaxtrain.monitor.goodput import Timesheet
 from jaxtrain.monitor.wandb import check_installed
+from jaxtrain.monitor.watchdog import watching
 from jaxtrain.parallel import hosts
 from jaxtrain.parallel.memory import explain_memory_errors
+from jaxtrain.run.history import History
+from jaxtrain.run.refit import refit
 from jaxtrain.run.run import Run
+from jaxtrain.run.start import Start
+from jaxtrain.train.saving import Signals
 from kernels_pallas.attention import Call, choose_backend, eligible_backends
 
 log = logging.getLogger(__name__)
@@ -41,35 +48,55 @@ def open_run(config: Config) -> Iterator[Run]:
 
     On leaving, it waits for the last checkpoint to be written.
     """
+    follow_compilation()
     hosts.check_same("config", config.model_dump())
     hosts.from_primary(lambda: check_installed(config.log))
-    mesh, folder = config.mesh.build(jax.devices()), RunFolder(config.run.dir)
-    calls = check_layout(config, mesh)
+    folder, layout = RunFolder(config.run.dir), refit(config)
+    timesheet, mesh = Timesheet(folder.goodput), layout.mesh.build(jax.devices())
+    calls = check_layout(layout, mesh)
     config, corpus = hosts.together(lambda: prepare_data(config))
     hosts.check_same("data", [corpus.digest, corpus.eval_digest])
-    digest = corpus.digest
+    if (best := config.checkpoint.keep_best) and best.metric[:5] == "eval_" and not corpus.eval:
+        raise UserError(
+            f"checkpoint.keep_best needs held-out data for {best.metric}; set data.eval"
+        )
 
     with ExitStack() as stack:
         stack.enter_context(explain_memory_errors(_TO_SAVE_MEMORY))
         hosts.from_primary(lambda: stack.enter_context(folder.locked()))
-        record = hosts.from_primary(lambda: folder.check(config, digest))
-        _check_shared(folder)
-        if not record:
-            record = {"data": digest, "changes": [], "config": config.model_dump()}
-            hosts.from_primary(lambda: folder.write(config, record))
-        checkpoints = Checkpoints(folder.checkpoints, folder.constants, config.checkpoint)
-        stack.callback(checkpoints.close)
-        progress = checkpoints.newest()
-        hosts.check_same("newest checkpoint", progress)
-        steps, examples = _what_is_left(config, len(corpus.train), progress)
-
-        record["changes"] += _note_changes(record, config, progress, is_finished=not examples)
+        record = _take_folder(folder, config, corpus.digest)
+        stack.enter_context(watching(config.faults, folder.path))
+        history = History(folder, config, record)
+        start = Start(config, folder, history)
+        steps, examples = _what_is_left(config, len(corpus.train), history.skipped, start.progress)
+        record["changes"] += _note_changes(record, config, start.progress, not examples)
         record["attention"] = hosts.from_primary(lambda: _attention(config, calls, record))
-        if examples:
-            hosts.from_primary(lambda: folder.write(config, record))
-        backend = record["attention"]["backend"]
-        settled = amend(config, "train", steps=steps, epochs=None, attention=backend)
-        yield Run(settled, mesh, corpus, folder, checkpoints, progress, examples)
+
+        checkpoints = start.settle(is_finished=not examples)
+        signals = stack.enter_context(closing(Signals()))
+        if examples and hosts.is_primary():
+            timesheet.begin(history.attempt, start.progress.step)
+        stack.push(lambda kind, *_: timesheet.write(is_orderly_end=kind in (None, Stopped)))
+        stack.callback(checkpoints.close)
+        train = {"steps": steps, "epochs": None, "attention": record["attention"]["backend"]}
+        settled = amend(config, "train", **train, microbatches=layout.train.microbatches)
+        settled = settled.model_copy(update={"mesh": layout.mesh})
+        parts = (corpus, folder, history, start, checkpoints, signals, timesheet, examples)
+        yield Run(settled, mesh, start.progress, *parts)
+        checkpoints.finish(steps)
+
+
+def _take_folder(folder: RunFolder, config: Config, data_digest: str) -> dict[str, Any]:
+    """Its record, which is written if the run is new."""
+    record = hosts.from_primary(lambda: folder.check(config, data_digest))
+    _check_shared(folder)
+    if name := config.checkpoint.dir:
+        hosts.from_primary(lambda: folder.claim_store(name))
+    if not record:
+        record = {"data": data_digest, "changes": [], "attempts": [], "rollbacks": []}
+        record["config"] = config.model_dump()
+        hosts.from_primary(lambda: folder.write(config, record))
+    return record
 
 
 def prepare_data(config: Config) -> tuple[Config, Corpus]:
@@ -82,11 +109,12 @@ def prepare_data(config: Config) -> tuple[Config, Corpus]:
     return fit_vocabulary(config, corpus), corpus
 
 
-def _what_is_left(config: Config, rows: int, progress: Progress) -> tuple[int, range]:
+def _what_is_left(config: Config, rows: int, skipped: int, progress: Progress) -> tuple[int, range]:
     """The run's last step, and the examples from here to there."""
     train = config.train
     if train.epochs is not None:
         end, key = max(1, round(train.epochs * rows)), f"train.epochs={train.epochs:g}"
+        end -= skipped
     else:
         end = progress.examples + ((train.steps or 0) - progress.step) * train.batch_size
         key = f"train.steps={train.steps}"
@@ -110,7 +138,7 @@ def _note_changes(
         if not is_finished:
             log.info("From step %d, %s is %s and no longer %s", progress.step + 1, key, new, old)
             notes.append({"step": progress.step + 1, "key": key, "from": old, "to": new})
-        elif not key.startswith(("mesh.", "log.", "checkpoint.", "profile.", "sample.")):
+        elif not key.startswith(("mesh.", "log.", "checkpoint.", "profile.", "sample.", "faults.")):
             raise UserError(
                 f"{config.run.dir} holds a finished run with {key}={old}; for {key}={new}, set "
                 "another run.dir, or make this run longer"

@@ -2,15 +2,19 @@
 
 import logging
 import shutil
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from jaxtrain.assets import stop_ids, write_json, write_settings
-from jaxtrain.checkpoint.manager import Checkpoints, Progress
+from jaxtrain.checkpoint.manager import Checkpoints
+from jaxtrain.checkpoint.part import Progress
 from jaxtrain.config import Config
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.loader import load_batches
@@ -24,14 +28,20 @@ from jaxtrain.hub import Repository
 from jaxtrain.models.hf.weights import PretrainedWeights
 from jaxtrain.models.pretrained import departures
 from jaxtrain.monitor.display import Display
-from jaxtrain.monitor.metrics import MetricsFile, read_rows
+from jaxtrain.monitor.goodput import Timesheet
+from jaxtrain.monitor.metrics import MetricsFile, Row, iter_rows
 from jaxtrain.monitor.mirrors import Mirrors
 from jaxtrain.monitor.peak import peak_tflops
 from jaxtrain.parallel.hosts import check_same, from_primary, is_primary, together
-from jaxtrain.train.hooks import Evaluate, Log, Profile, Save, StopWhenDiverged
+from jaxtrain.run.history import History
+from jaxtrain.run.start import Start
+from jaxtrain.train.divergence import WINDOW, Divergence
+from jaxtrain.train.hooks import Evaluate, Log, Profile
 from jaxtrain.train.loop import Hook
+from jaxtrain.train.saving import Save, Signals
 from jaxtrain.train.state import TrainState
 from jaxtrain.train.step import Step
+from jaxtrain.train.stragglers import Stragglers
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +51,15 @@ class Run:
     config: Config
     """With the vocabulary's size, the number of steps and the attention back end settled."""
     mesh: Mesh
-    _corpus: Corpus
-    _folder: RunFolder
-    _checkpoints: Checkpoints
     progress: Progress
     """Where the run starts from."""
+    _corpus: Corpus
+    _folder: RunFolder
+    _history: History
+    _start: Start
+    _checkpoints: Checkpoints
+    _signals: Signals
+    _timesheet: Timesheet
     _examples: range
 
     def state(self, step: Step) -> TrainState:
@@ -53,32 +67,24 @@ class Run:
         self._describe(step)
         if not self.progress.step:
             return self._first_state(step)
-        what = "Resuming from" if self._examples else "This run has already finished, at"
-        log.info("%s step %d", what, self.progress.step)
-        changing, constants = self._checkpoints.restore(self.progress.step, *step.shapes.parts())
-        return TrainState(**changing, **constants)
+        return self._start.restore(step.shapes, is_finished=not self._examples)
 
     def batches(self, step: Step) -> Iterator[tuple[int, Any]]:
         """The batches that are left, each after the count of examples that it brings the run to."""
-        source = self._corpus.source(self.config.run.seed, self._examples.stop)
-        rows = self.config.train.batch_size
-        return load_batches(source, self._examples, rows, step.batch_sharding)
+        in_data, rows = self._history.in_data, self.config.train.batch_size
+        source = self._corpus.source(self.config.run.seed, int(in_data(self._examples.stop)))
+        return load_batches(
+            lambda at: source(in_data(at)), self._examples, rows, step.batch_sharding
+        )
 
     def hooks(self, step: Step) -> list[Hook]:
-        """Logging, profiling, checkpoints, evaluation and the divergence check, in that order."""
+        """Logging, profiling, the divergence check, checkpoints, evaluation and stragglers."""
         config, resumed, last = self.config, self.progress.step, self.config.train.steps or 0
-        hooks: list[Hook] = []
         metrics = MetricsFile(self._folder.metrics, resumed) if is_primary() else None
-        if metrics:
-            kind = self.mesh.devices.flat[0].device_kind
-            peak = config.log.peak_tflops or peak_tflops(kind, config.train.dtype)
-            mirrors = Mirrors(config.log, self._folder.path, config.model_dump(), resumed, last)
-            display = Display(last, config.log.every)
-            hooks.append(Log(metrics, display, peak and peak * self.mesh.size, mirrors))
+        hooks: list[Hook] = [self._log(metrics)] if metrics else []
         if config.profile:
             hooks.append(Profile(config.profile, self._folder.profile))
-        sync = metrics.sync if metrics else lambda: None
-        hooks.append(Save(config.checkpoint.every, last, self._checkpoints, sync))
+        hooks += self._guards(metrics)
         if held_out := self._corpus.eval:
             count = min(len(held_out), config.eval.max_rows or len(held_out))
             source, rows = in_order(held_out, count), config.train.batch_size
@@ -86,17 +92,27 @@ class Run:
             evaluated = from_primary(lambda: metrics and metrics.evaluated_step) or 0
             at_start = config.eval.at_start
             hooks.append(Evaluate(config.eval.every, last, step, batches, evaluated, at_start))
-        return [*hooks, StopWhenDiverged(config.train.max_skipped_steps, last)]
+        is_alone = jax.process_count() == 1 and (
+            self.mesh.size == 1 or jax.default_backend() == "cpu"
+        )
+        if config.faults.straggler_every and not is_alone:
+            hooks.append(Stragglers(config.faults.straggler_every))
+        return hooks
 
     def summary(self) -> str:
         """The last losses on record, for the primary process to print."""
-        latest = {k: v for row in read_rows(self._folder.metrics) for k, v in row.items()}
+        latest: Row = {}
+        skipped = 0
+        for row in iter_rows(self._folder.metrics):
+            latest |= row
+            skipped += row.get("skipped") is True
         losses = [
             f"{key} {'not finite' if latest[key] is None else format(latest[key], '.4f')}"
             for key in ("loss", "eval_loss")
             if key in latest
         ]
-        return "  ".join([f"{self._folder.path}: step {latest.get('step', 0)}", *losses])
+        where = f"{self._folder.path}: step {latest.get('step', self.progress.step)}"
+        return "  ".join([where, *losses, *[f"{skipped} step(s) skipped"] * bool(skipped)])
 
     def sample(self, step: Step, state: TrainState) -> str | None:
         """The model's text for the `sample` section, if there is one. All processes call it."""
@@ -109,6 +125,52 @@ class Run:
         writer = Writer(generator, tokenizer, stops, sample)
         (result,) = writer.complete([writer.encode(sample.prompt, [] if sample.chat else None)], 1)
         return printable(sample.prompt + "\n" * sample.chat + result["completion"])
+
+    def _log(self, metrics: MetricsFile) -> Log:
+        config, resumed, last = self.config, self.progress.step, self.config.train.steps or 0
+        kind = self.mesh.devices.flat[0].device_kind
+        peak = config.log.peak_tflops or peak_tflops(kind, config.train.dtype)
+        mirrors = Mirrors(config.log, self._folder.path, config.model_dump(), resumed, last)
+        display = Display(last, config.log.every)
+        return Log(metrics, display, peak and peak * self.mesh.size, mirrors, self._timesheet)
+
+    def _guards(self, metrics: MetricsFile | None) -> list[Hook]:
+        def before_saving() -> None:
+            if metrics:
+                metrics.sync()
+                self._timesheet.write()
+
+        def recent_losses() -> list[Row]:
+            rows = deque((r for r in iter_rows(self._folder.metrics) if "skipped" in r), 2 * WINDOW)
+            return [{"loss": row["loss"], "skipped": row["skipped"]} for row in rows]
+
+        config, last = self.config, self.config.train.steps or 0
+        most, earlier = config.train.max_skipped_steps, from_primary(recent_losses)
+        divergence = Divergence(most, config.rollback, last, earlier, self._roll_back)
+        is_first = not self._start.is_resumed
+        save = Save(self._checkpoints, last, divergence, self._signals, before_saving, is_first)
+        return [divergence, save]
+
+    def _roll_back(self, first: int, last: int, reason: str) -> None:
+        """Raises `RolledBack`, unless the run has done so too often, or has nowhere to go."""
+        self._checkpoints.wait(is_last=False)
+        config, oldest = self.config, min(chain(*self._checkpoints.held.values()), default=0)
+        assert config.rollback is not None
+        count = sum("inherited" not in each for each in self._history.record["rollbacks"])
+        if count < config.rollback.limit and oldest < first:
+            target = max(first - 1 - config.rollback.margin, oldest)
+            start, stop = (
+                self.progress.examples + (step - self.progress.step) * config.train.batch_size
+                for step in (target, last)
+            )
+            skipped = range(max(start, 0), min(stop, self._examples.stop))
+            raise self._history.roll_back(target, skipped, reason)
+        if is_primary():
+            is_spent = count >= config.rollback.limit
+            why = (
+                f"rollback.limit={count} is reached" if is_spent else "no checkpoint is old enough"
+            )
+            log.warning("the run cannot roll back: %s", why)
 
     def _first_state(self, step: Step) -> TrainState:
         model, weights, source = self.config.model, {}, None

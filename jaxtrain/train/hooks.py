@@ -1,4 +1,4 @@
-"""The hooks of an ordinary run."""
+"""The hooks that evaluate, log and profile."""
 
 import logging
 import math
@@ -10,13 +10,13 @@ from typing import Any
 
 import jax
 
-from jaxtrain.checkpoint.manager import Checkpoints, Progress
-from jaxtrain.errors import RunError
+from jaxtrain.activity import activity
+from jaxtrain.checkpoint.part import Progress
 from jaxtrain.monitor.config import ProfileConfig
 from jaxtrain.monitor.display import Display
+from jaxtrain.monitor.goodput import Timesheet
 from jaxtrain.monitor.metrics import MetricsFile, Row
 from jaxtrain.monitor.mirrors import Mirrors
-from jaxtrain.parallel.hosts import is_primary
 from jaxtrain.section import Count, Section
 from jaxtrain.train.loop import Hook
 from jaxtrain.train.state import TrainState
@@ -49,7 +49,9 @@ def evaluate(step: Step, state: TrainState, batches: Iterable[tuple[int, Any]]) 
     """Each term's mean over all the batches, and how many things the loss is a mean over."""
     totals: tuple[Any, Any] = Counter(), Counter()
     for _, batch in batches:
-        for total, terms in zip(totals, step.evaluate(state, batch), strict=True):
+        with activity.waiting():
+            results = jax.device_get(step.evaluate(state, batch))
+        for total, terms in zip(totals, results, strict=True):
             total.update({name: float(value) for name, value in terms.items()})
     sums, counts = totals
     means = {name: sums[name] / counts[name] if counts[name] else math.nan for name in sums}
@@ -74,30 +76,6 @@ class Evaluate(Periodic):
 
 
 @dataclass
-class Save(Periodic):
-    """While steps are being skipped, a save waits, so that bad states push out no good ones."""
-
-    checkpoints: Checkpoints
-    before: Callable[[], None]
-    """Makes durable whatever must not be older than the checkpoint."""
-    _is_skipping: bool = False
-    _is_owed: bool = False
-
-    def record(self, row: Row) -> None:
-        self._is_skipping = row.get("skipped", self._is_skipping)
-        self.checkpoints.raise_failure()
-
-    def is_due(self, step: int) -> bool:
-        return self._is_owed or super().is_due(step)
-
-    def visit(self, state: TrainState, progress: Progress) -> None:
-        self._is_owed = self._is_skipping and progress.step != self.last_step
-        if not self._is_owed:
-            self.before()
-            self.checkpoints.save(progress, *state.parts())
-
-
-@dataclass
 class Log(Hook):
     """For the primary process alone."""
 
@@ -106,6 +84,7 @@ class Log(Hook):
     peak_tflops: float | None
     """Of all the devices together."""
     mirrors: Mirrors
+    timesheet: Timesheet
 
     def record(self, row: Row) -> None:
         if self.peak_tflops and "tflops" in row:
@@ -113,41 +92,11 @@ class Log(Hook):
         self.file.append(row)
         self.mirrors.append(row)
         self.display.show(row)
+        self.timesheet.reach(row["step"])
 
     def close(self) -> None:
         self.display.close()
         self.mirrors.close()
-
-
-@dataclass
-class StopWhenDiverged(Hook):
-    max_skipped_steps: int
-    last_step: int
-    _streak: int = 0
-
-    def record(self, row: Row) -> None:
-        if "skipped" not in row:
-            return
-        self._streak = self._streak + 1 if row["skipped"] else 0
-        if self._streak > self.max_skipped_steps:
-            self._stop(row["step"])
-        if self._streak and is_primary():
-            log.warning("step %d was skipped: its loss or gradient is not finite", row["step"])
-
-    def is_due(self, step: int) -> bool:
-        return step == self.last_step
-
-    def visit(self, state: TrainState, progress: Progress) -> None:
-        """One bad batch at the end is bad luck. More are not a run that succeeded."""
-        if self._streak > 1:
-            self._stop(progress.step)
-
-    def _stop(self, step: int) -> None:
-        raise RunError(
-            f"the loss or its gradient was not finite for {self._streak} step(s) in a row, up to "
-            f"step {step}; lower optimizer.lr, and move away any checkpoint from step "
-            f"{max(step - self._streak, 1)} on, so that the run resumes from before it diverged"
-        )
 
 
 class Profile(Hook):

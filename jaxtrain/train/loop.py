@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtrain.checkpoint.manager import Progress
+from jaxtrain.activity import EVALUATING, TRAINING, activity
+from jaxtrain.checkpoint.part import Progress
 from jaxtrain.monitor.metrics import Row
 from jaxtrain.objectives import Terms
 from jaxtrain.train.state import TrainState
@@ -50,18 +51,19 @@ def fit(
     wait for the host, and never more than two steps are in flight.
     """
     ledger = _Ledger(progress, hooks)
-    with ExitStack() as stack:
+    with activity.doing(TRAINING), ExitStack() as stack:
         for hook in hooks:
             stack.callback(hook.close)
         for hook in hooks:
-            ledger.after_hook(hook.start(state, progress))
+            ledger.call(hook.start, state)
         for number, (examples, batch) in enumerate(batches, progress.step + 1):
-            state, metrics = step(state, batch)
+            with activity.waiting():
+                state, metrics = step(state, batch)
             ledger.in_flight.append((examples, metrics))
-            due = [hook for hook in hooks if hook.is_due(number)]
-            ledger.settle(leave=0 if due else 1)
-            for hook in due:
-                ledger.after_hook(hook.visit(state, ledger.progress))
+            ledger.settle(leave=1)
+            for hook in [hook for hook in hooks if hook.is_due(number)]:
+                ledger.settle(leave=0)
+                ledger.call(hook.visit, state)
         ledger.settle(leave=0)
     return state
 
@@ -77,7 +79,8 @@ class _Ledger:
     def settle(self, leave: int) -> None:
         while len(self.in_flight) > leave:
             examples, metrics = self.in_flight.popleft()
-            row = _on_host(metrics)
+            with activity.waiting():
+                row = _on_host(metrics)
             started, self._clock = self._clock, time.perf_counter()
             seconds, tokens = self._clock - started, row.pop("tokens")
             step, _, earlier_tokens = self.progress
@@ -86,7 +89,9 @@ class _Ledger:
             row |= {"step_seconds": seconds, "tokens_per_second": tokens / seconds}
             self._publish({"loss": row["loss"], "tokens": self.progress.tokens, **row})
 
-    def after_hook(self, row: Row | None) -> None:
+    def call(self, visit: Callable[[TrainState, Progress], Row | None], state: TrainState) -> None:
+        with activity.doing(EVALUATING):
+            row = visit(state, self.progress)
         if row:
             self._publish(_on_host(row))
         self._clock = time.perf_counter()

@@ -1,89 +1,190 @@
-import errno
-import json
+"""Saving, keeping and restoring, in one process."""
+
+import threading
 import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from jaxtrain import RunError, UserError
-from jaxtrain.checkpoint.manager import CheckpointConfig, Checkpoints, Progress
-from jaxtrain.checkpoint.reading import read_state
+from jaxtrain.checkpoint import manager
+from jaxtrain.checkpoint.config import CheckpointConfig
+from jaxtrain.checkpoint.levels import neighbour_distance
+from jaxtrain.checkpoint.part import Progress
+from jaxtrain.checkpoint.reading import Checkpoint
+from jaxtrain.checkpoint.retention import Retention
+from jaxtrain.checkpoint.store import Store
+from tests.support.storage import LEVELS, Storage, values
+
+LAYOUTS = [((8, 1), P("a")), ((2, 4), P("b", "a")), ((3, 2), P("a", "b")), ((2, 2), P(None, "b"))]
 
 
-def save(folder, *steps, keep=1, value=None):
-    checkpoints = Checkpoints(folder, folder.with_suffix(".constants"), CheckpointConfig(keep=keep))
-    for step in steps:
-        checkpoints.save(
-            Progress(step, 2**40 + step, 5), {"w": jnp.full(4, value or step * 1.0)}, {}
+def sharding(shape, spec):
+    devices = np.array(jax.devices()[: np.prod(shape)]).reshape(shape)
+    return NamedSharding(Mesh(devices, ("a", "b")), spec)
+
+
+@pytest.mark.parametrize("saved", LAYOUTS)
+def test_any_layout_restores_from_any_other(tmp_path, saved):
+    array, storage = np.arange(24 * 8, dtype=np.float32).reshape(24, 8), Storage(tmp_path)
+    storage.save(1, make=lambda _: {"w": jax.device_put(array, sharding(*saved))})
+    checkpoint = Checkpoint.at(epath.Path(tmp_path / "shared/1"))
+    assert checkpoint.part(0).bytes == array.nbytes, "a replica was stored too"
+    for layout in LAYOUTS:
+        like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding(*layout))
+        (found,) = checkpoint.read({"w": like}).values()
+        assert found.sharding == like.sharding
+        np.testing.assert_array_equal(found, array)
+
+
+def test_every_dtype_and_odd_shape_comes_back_and_orbax_itself_reads_a_part(tmp_path):
+    def make(step):
+        dtypes = (jnp.bfloat16, jnp.float8_e4m3fn, jnp.int8, jnp.uint32, bool)
+        tree = {jnp.dtype(dtype).name: np.arange(5).astype(dtype) for dtype in dtypes}
+        return tree | {"none": np.zeros((0, 3), np.float32), "a.b": [np.zeros((), np.float32)]}
+
+    storage = Storage(tmp_path / "odd name #1?")
+    storage.save(1, make=make)
+    assert storage.restore(make) == 1
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+        pieces = reader.restore(storage.level["shared"].store.path / "1/part-0-of-1")
+    np.testing.assert_array_equal(pieces["int8@0"], np.arange(5))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [("other", (600, 4), "float32"), ("w", (3, 4), "float32"), ("w", (600, 4), "int32")],
+)
+def test_an_array_that_is_absent_or_unlike_is_an_error(tmp_path, name, shape, dtype):
+    Storage(tmp_path).save(1)
+    with pytest.raises(RunError, match=f"has no {name} that is {dtype}"):
+        Checkpoint.at(epath.Path(tmp_path / "shared/1")).read(
+            {name: jax.ShapeDtypeStruct(shape, dtype)}
         )
-    checkpoints.close()
 
 
-def newest(folder):
-    checkpoints = Checkpoints(folder, folder.with_suffix(".constants"), CheckpointConfig())
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    shapes = {"w": jax.ShapeDtypeStruct((4,), jnp.float32, sharding=sharding)}
-    progress = checkpoints.newest()
-    return progress, float(checkpoints.restore(progress.step, shapes, {})[0]["w"][0])
+def test_each_level_keeps_its_own_number_and_the_newest_step_wins(tmp_path):
+    storage = Storage(tmp_path, keep=3)
+    storage.save(1, 2, 3, 4, to=LEVELS)
+    assert [storage.names(level) for level in LEVELS] == [["3", "4"]] * 2 + [["2", "3", "4"]]
+    assert (storage.restore(), storage.origin) == (4, "memory")
+    for step, level in enumerate(reversed(LEVELS), 5):
+        storage.save(step, to=[level])
+        assert (storage.restore(), storage.origin) == (step, level)
+    assert storage.names("memory") == ["4", "7"]
 
 
-@pytest.mark.parametrize(("keep", "left"), [(2, ["2", "3"]), (None, ["1", "2", "3"])])
-def test_the_newest_are_kept(tmp_path, keep, left):
-    save(tmp_path, 1, 2, 3, keep=keep)
-    assert sorted(path.name for path in tmp_path.iterdir()) == left
-    assert newest(tmp_path) == (Progress(3, 2**40 + 3, 5), 3)
+@pytest.fixture
+def gate(monkeypatch):
+    """Writes to shared storage wait until it is set."""
+    write, opened = manager.write_part, threading.Event()
+
+    def gated(path, *arguments):
+        assert "/shared/" not in str(path) or opened.wait(60)
+        write(path, *arguments)
+
+    monkeypatch.setattr(manager, "write_part", gated)
+    return opened
 
 
-def test_a_full_disk_costs_neither_the_only_checkpoint_nor_later_ones(tmp_path, monkeypatch):
-    def disk_is_full(*arguments, **options):
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_slow_level_skips_and_says_so_while_the_others_and_the_old_step_stay(
+    tmp_path, gate, caplog
+):
+    storage = Storage(tmp_path, slow_seconds=0, keep=1)
+    gate.set()
+    storage.save(1)
+    gate.clear()
+    with storage.attempt() as checkpoints:
+        storage.start(checkpoints, 2)
+        storage.start(checkpoints, 3, to=("memory", "shared"))
+        assert storage.names("shared") == ["1"]
+        gate.set()
+    assert "step 3 is not saved to the shared level, which is still writing step 2" in caplog.text
+    assert (storage.names("shared"), storage.names("memory")) == (["2"], ["3"])
 
-    save(tmp_path, 2)
-    with monkeypatch.context() as patch:
-        patch.setattr(ocp.StandardCheckpointHandler, "finalize", disk_is_full)
-        with pytest.raises(RunError, match=r"cannot save a checkpoint.*No space left"):
-            save(tmp_path, 4)
-    assert newest(tmp_path)[1] == 2
-    save(tmp_path, 4)
-    assert newest(tmp_path)[1] == 4
+
+def test_a_step_that_is_to_be_kept_is_never_skipped(tmp_path, gate):
+    storage = Storage(tmp_path, slow_seconds=0, every=1, keep_every=2)
+    threading.Timer(0.2, gate.set).start()
+    storage.save(1, 2)
+    assert storage.names("shared") == ["1", "2"]
+
+
+def test_a_save_is_untouched_by_the_next_step_which_still_gets_its_buffers(tmp_path, gate):
+    storage, state = Storage(tmp_path), jax.tree.map(jnp.array, values(1))
+    step = jax.jit(lambda state: jax.tree.map(lambda x: x + 1, state), donate_argnums=0)
+    with storage.attempt() as checkpoints:
+        checkpoints.save(Progress(1, 2**40 + 1, 5), state, [checkpoints.shared], False)
+        address = state["w"].unsafe_buffer_pointer()
+        assert step(state)["w"].unsafe_buffer_pointer() == address
+        gate.set()
+    assert storage.restore() == 1
 
 
 @pytest.mark.timeout(60)
-def test_a_failed_save_is_noticed_before_the_next_one(tmp_path, monkeypatch):
-    def poll():
-        while True:
-            checkpoints.raise_failure()
+def test_an_old_step_goes_between_saves_once_the_new_one_is_durable(tmp_path):
+    storage = Storage(tmp_path, keep=1)
+    storage.save(1)
+    with storage.attempt() as checkpoints:
+        storage.start(checkpoints, 2)
+        while storage.names("shared") != ["2"]:
+            checkpoints.poll()
             time.sleep(0.01)
-
-    monkeypatch.setattr(ocp.StandardCheckpointHandler, "finalize", lambda *_: 1 / 0)
-    checkpoints = Checkpoints(tmp_path, tmp_path / "constants", CheckpointConfig())
-    checkpoints.save(Progress(1), {"w": jnp.ones(4)}, {})
-    with pytest.raises(RunError, match="cannot save a checkpoint"):
-        poll()
+    assert storage.restore() == 2
 
 
-def test_a_state_that_is_not_finite_is_never_saved(tmp_path):
-    save(tmp_path, 1)
-    with pytest.raises(RunError, match="step 2 is not finite"):
-        save(tmp_path, 2, value=jnp.inf)
-    assert newest(tmp_path)[1] == 1
+def test_storage_that_cannot_rename_is_written_in_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(Store, "can_rename", False)
+    storage = Storage(tmp_path, keep=2)
+    storage.save(1, 2, 3)
+    assert (storage.names("shared"), storage.restore()) == (["2", "3"], 3)
+    (tmp_path / "shared/3/part-0-of-1/manifest.json").unlink()
+    assert storage.restore() == 2
 
 
-def test_a_newer_format_and_a_damaged_checkpoint_are_named(tmp_path):
-    save(tmp_path, 1)
-    facts = tmp_path / "1/progress/metadata"
-    facts.write_text(json.dumps({"format": 2}))
-    with pytest.raises(UserError, match="upgrade jaxtrain"):
-        newest(tmp_path)
-    facts.write_text("")
-    with pytest.raises(RunError, match=r"cannot restore .*/1; if that checkpoint is damaged"):
-        newest(tmp_path)
+@pytest.mark.parametrize(
+    ("rules", "kept"),
+    [
+        ({"keep": None}, [10, 20, 30, 40, 50, 60]),
+        ({"keep": 2}, [50, 60]),
+        ({"keep": 1, "every": 10, "keep_every": 20}, [20, 40, 60]),
+        ({"keep": 1, "keep_best": {"count": 2}}, [20, 50, 60]),
+        ({"keep": 1, "keep_best": {"mode": "max"}}, [10, 60]),
+        ({"keep": 1, "keep_best": {"metric": "never"}}, [10, 20, 30, 40, 50, 60]),
+    ],
+)
+def test_the_last_every_nth_and_the_best_are_kept(rules, kept):
+    retention, steps = Retention(CheckpointConfig.model_validate(rules)), [*range(10, 70, 10)]
+    for step, loss in {10: 3.0, 15: 0.1, 20: 1.0, 30: float("nan"), 40: None, 50: 2}.items():
+        retention.note({"step": step, "eval_loss": loss})
+    assert sorted(set(steps) - set(retention.surplus(steps))) == kept
 
 
-@pytest.mark.parametrize(("name", "shape"), [("other", (4,)), ("w", (3,))])
-def test_a_weight_that_is_absent_or_of_another_shape_is_an_error(tmp_path, name, shape):
-    save(tmp_path, 1)
-    with pytest.raises(RunError, match="cannot restore"):
-        read_state(tmp_path / "1", tmp_path, ({name: jax.ShapeDtypeStruct(shape, "float32")}, {}))
+def test_a_misspelt_metric_is_refused_at_the_first_evaluation():
+    retention = Retention(CheckpointConfig.model_validate({"keep_best": {"metric": "eval_los"}}))
+    with pytest.raises(UserError, match="did you mean eval_loss"):
+        retention.note({"step": 1, "eval_loss": 1.0})
+
+
+@pytest.mark.parametrize(
+    ("places", "distance"),
+    [([0], 0), ([0, 0], 0), ([0, 1, 2], 1), ([0, 1, 0, 1], 1), ([0] * 4 + [4] * 4 + [8] * 4, 4)],
+)
+def test_a_copy_goes_to_another_host(places, distance):
+    assert neighbour_distance(places) == distance
+
+
+def test_a_local_folder_is_private_and_its_variables_must_be_set(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRATCH", str(tmp_path / "scratch"))
+    Storage(tmp_path, disk={"dir": "$SCRATCH/x"})
+    (folder,) = (tmp_path / "scratch/x").iterdir()
+    assert folder.stat().st_mode & 0o077 == 0
+    monkeypatch.delenv("SCRATCH")
+    with pytest.raises(UserError, match="needs SCRATCH, which is not set"):
+        Storage(tmp_path, disk={"dir": "${SCRATCH}/x"})

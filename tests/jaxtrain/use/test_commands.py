@@ -8,8 +8,10 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from etils import epath
 
 from jaxtrain import UserError
+from jaxtrain.checkpoint.reading import Checkpoint
 from tests.support import exported, published, tiny, vocabulary
 
 LORA = ("lora.rank=8", "lora.also_train=output", "optimizer.lr=3e-2", "data.eval_fraction=0.2")
@@ -29,15 +31,13 @@ def run(tmp_path_factory):
 
 
 def test_frozen_weights_are_stored_once_and_not_in_each_checkpoint(run):
-    import orbax.checkpoint as ocp
+    def stored(name):
+        return Checkpoint.at(epath.Path(run / "checkpoints" / name)).cuts
 
-    def stored(path):
-        return ocp.StandardCheckpointer().restore(path)
-
-    assert "embedding.table" in stored(run / "constants")["frozen"]
-    state = stored(run / "checkpoints/60/state")
-    assert state.keys() == {"step", "params", "optimizer"}
-    assert {name for name in state["params"] if "adapter" not in name} == {"output.table"}
+    assert "frozen/embedding.table" in stored("constants")
+    assert {name.partition("/")[0] for name in stored("60")} == {"step", "params", "optimizer"}
+    trained = {name for name in stored("60") if name.startswith("params") and "adapter" not in name}
+    assert trained == {"params/output.table"}
 
 
 def test_eval_repeats_the_runs_held_out_loss_at_any_checkpoint_and_on_any_mesh(run, succeed):

@@ -1,0 +1,73 @@
+"""What this process is doing, and for how long: for goodput, stragglers and the watchdog."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+STARTING, RESTORING, COMPILING = "starting", "restoring", "compiling"
+TRAINING, SAVING, EVALUATING = "training", "saving", "evaluating"
+
+
+class Activity:
+    """Only `beat` is for threads other than the main one, though any may read."""
+
+    def __init__(self) -> None:
+        self.beats = 0
+        """Changes whenever anything gets done."""
+        self.position = 0
+        """Counts the beginnings and ends of waits, which all processes go through alike."""
+        self._tasks = [STARTING]
+        self._seconds: Counter[tuple[str, bool]] = Counter()
+        self._since = time.perf_counter()
+
+    @property
+    def task(self) -> str:
+        return self._tasks[-1]
+
+    def beat(self) -> None:
+        self.beats += 1
+
+    def enter(self, task: str) -> None:
+        self._charge()
+        self._tasks.append(task)
+
+    def leave(self) -> None:
+        self._charge()
+        self._tasks.pop()
+
+    @contextmanager
+    def doing(self, task: str) -> Iterator[None]:
+        """Time goes to the innermost task alone."""
+        self.enter(task)
+        try:
+            yield
+        finally:
+            self.leave()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For the devices or for other processes. Waits do not nest."""
+        self._charge()
+        self.position += 1
+        try:
+            yield
+        finally:
+            self._charge()
+            self.position += 1
+
+    def seconds(self, with_waits: bool = True) -> Counter[str]:
+        """By task, since the process began."""
+        self._charge()
+        totals: Counter[str] = Counter()
+        for (task, is_wait), seconds in self._seconds.items():
+            totals[task] += seconds * (with_waits or not is_wait)
+        return totals
+
+    def _charge(self) -> None:
+        began, self._since = self._since, time.perf_counter()
+        self._seconds[self.task, self.position % 2 == 1] += self._since - began  # type: ignore[assignment]
+        self.beat()
+
+
+activity = Activity()

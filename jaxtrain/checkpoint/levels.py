@@ -1,0 +1,97 @@
+"""The levels that a run saves to, and which processes see the same folder of each."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+
+from jaxtrain.checkpoint.config import CheckpointConfig, DiskConfig
+from jaxtrain.checkpoint.store import Store
+from jaxtrain.errors import UserError
+from jaxtrain.files import explain_os_errors, user_path
+from jaxtrain.parallel.hosts import gather, host_name, together
+
+SHARED = "shared"
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    name: str
+    store: Store
+    every: int | None
+    keep: int | None
+    places: list[int]
+    """For each process, the first one that sees the same folder as it does."""
+
+    @property
+    def is_shared(self) -> bool:
+        return self.name == SHARED
+
+    @property
+    def place(self) -> int:
+        return self.places[jax.process_index()]
+
+    @property
+    def is_keeper(self) -> bool:
+        """Whether this is the one process that tidies its folder."""
+        return self.place == jax.process_index()
+
+    def readers(self, place: int) -> list[int]:
+        return [process for process, its in enumerate(self.places) if its == place]
+
+    def is_due(self, step: int) -> bool:
+        return self.every is not None and step % self.every == 0
+
+
+def open_levels(config: CheckpointConfig, run: Path, shared: Store) -> list[Level]:
+    """The fastest first. All processes call it."""
+
+    def prepare(name: str, local: DiskConfig) -> Store:
+        store = local_store(name, local, run)
+        with explain_os_errors(f"write to checkpoint.{name}.dir={local.dir}", UserError):
+            # Other users can see into a folder such as /dev/shm.
+            Path(store.path).mkdir(mode=0o700, parents=True, exist_ok=True)
+        return store
+
+    levels = []
+    for name, local in local_levels(config).items():
+        store = together(lambda name=name, local=local: prepare(name, local))  # type: ignore[misc]
+        folders = gather(f"{host_name()}:{store.path}")
+        first: dict[str, int] = {}
+        places = [first.setdefault(folder, process) for process, folder in enumerate(folders)]
+        levels.append(Level(name, store, local.every, local.keep, places))
+    return [*levels, Level(SHARED, shared, config.every, config.keep, [0] * jax.process_count())]
+
+
+def local_levels(config: CheckpointConfig) -> dict[str, DiskConfig]:
+    given = {"memory": config.memory, "disk": config.disk}
+    return {name: local for name, local in given.items() if local}
+
+
+def local_store(name: str, config: DiskConfig, run: Path) -> Store:
+    """It is named after the run folder, so that a new run there clears up after the old one."""
+    folder = os.path.expandvars(config.dir)
+    if unset := re.search(r"\$\{?(\w+)", folder):
+        raise UserError(f"checkpoint.{name}.dir={config.dir} needs {unset[1]}, which is not set")
+    if "://" in folder:
+        raise UserError(f"checkpoint.{name}.dir={config.dir} is a URL; use a folder of the host")
+    digest = hashlib.sha256(os.fsencode(run.resolve())).hexdigest()[:12]
+    return Store.at(user_path(folder) / f"jaxtrain-{digest}-{name}")
+
+
+def neighbour_distance(places: list[int]) -> int:
+    """How many processes further on each one's copy goes; 0 if all share one folder.
+
+    It is the least distance that leaves the fewest copies beside their originals.
+    """
+    best, fewest = 0, len(places)
+    for distance in range(1, len(places)):
+        beside = sum(place == places[index - distance] for index, place in enumerate(places))
+        if beside < fewest:
+            best, fewest = distance, beside
+        if not fewest:
+            break
+    return best

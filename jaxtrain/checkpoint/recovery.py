@@ -1,0 +1,207 @@
+"""Finds the newest checkpoint that is whole on any mix of levels. All processes take part."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from etils import epath
+
+from jaxtrain.checkpoint.levels import SHARED, Level
+from jaxtrain.checkpoint.part import Damaged, Label, Part, Progress
+from jaxtrain.checkpoint.reading import Checkpoint, Location
+from jaxtrain.checkpoint.store import is_complete, parts_in
+from jaxtrain.errors import UserError
+from jaxtrain.files import explain_os_errors
+from jaxtrain.parallel.hosts import broadcast, from_all, is_primary
+
+log = logging.getLogger(__name__)
+
+Attempts = Sequence[dict[str, Any]]
+"""Each start of the run, in order: its `id`, and the `step` that it went on from."""
+
+
+def is_current(attempts: Attempts, label: Label) -> bool:
+    """Whether the run as it stands came through this checkpoint, and did not go back behind it."""
+    ids = [attempt["id"] for attempt in attempts]
+    later = attempts[ids.index(label.attempt) + 1 :] if label.attempt in ids else None
+    return later is not None and all(label.progress.step <= each["step"] for each in later)
+
+
+class _Folder(NamedTuple):
+    """Of one step, on one level, as one group of processes sees it."""
+
+    level: int
+    place: int
+    step: int
+
+
+class _Found(NamedTuple):
+    """One part."""
+
+    folder: _Folder
+    name: str
+    path: str
+
+
+class Recovery:
+    """Looks, and moves no checkpoint until `tidy`."""
+
+    def __init__(self, levels: list[Level], attempts: Attempts) -> None:
+        self._levels, self._attempts = levels, attempts
+        self._damaged: dict[_Folder, str] = {}
+        listings = from_all(lambda: [_list(level) if level.is_keeper else [] for level in levels])
+        self._steps = [sorted(set().union(*lists)) for lists in zip(*listings, strict=True)]
+        self._label, self._parts = self._search()
+        self.progress = self._label.progress if self._label else None
+        shared = [why for at, why in self._damaged.items() if levels[at.level].is_shared]
+        step = self.progress.step if self.progress else -1
+        self.is_on_shared = (
+            step in self._steps[-1] and (len(levels) - 1, 0, step) not in self._damaged
+        )
+        if shared and not self._label:
+            raise UserError(
+                f"{shared[0]}. No other checkpoint is whole; put this one right, or move "
+                f"{levels[-1].store.path} away to start again"
+            )
+
+    def tidy(self, attempt: str) -> tuple[Checkpoint | None, dict[str, list[int]]]:
+        """Moves away what is damaged or newer. Gives the checkpoint, and each level's steps."""
+        step = self.progress.step if self.progress else -1
+        moved = {
+            _Folder(*folder): path
+            for moves in from_all(partial(self._clear, step, attempt))
+            for folder, path in moves
+        }
+        for folder, why in self._damaged.items() if is_primary() else ():
+            log.warning("%s. The checkpoint is set aside as %s", why, moved[folder])
+        held = {
+            level.name: [each for each in steps if each <= step]
+            for level, steps in zip(self._levels, self._steps, strict=True)
+        }
+        if step in held[SHARED] and not self.is_on_shared:
+            held[SHARED].remove(step)
+        if not self._label:
+            return None, held
+        locations = [
+            self._locate(p._replace(path=f"{moved[p.folder]}/{p.name}") if p.folder in moved else p)
+            for p in self._parts
+        ]
+        first = epath.Path(locations[0].path)
+        layout = broadcast(lambda: Part(first).layout, locations[0].server(0))
+        return Checkpoint(self._label, layout, locations), held
+
+    def describe(self) -> str:
+        """The levels that the checkpoint comes from."""
+        names = [
+            self._levels[level].name for level in sorted({p.folder.level for p in self._parts})
+        ]
+        copies = sum(part.name.endswith("copy") for part in self._parts)
+        return " and ".join(names) + f", with {copies} part(s) from neighbours" * bool(copies)
+
+    def _search(self) -> tuple[Label | None, list[_Found]]:
+        for step in sorted(set().union(*self._steps), reverse=True):
+            for label, copies in self._survey(step).items():
+                if parts := self._verify([copies[number] for number in range(label.parts)]):
+                    return label, parts
+                if is_primary():
+                    log.warning("step %d is not whole on any mix of levels", step)
+        return None, []
+
+    def _survey(self, step: int) -> dict[Label, defaultdict[int, list[_Found]]]:
+        """The copies of each part, the fastest level's first."""
+        groups: dict[Label, defaultdict[int, list[_Found]]] = {}
+        reports = (each for some in from_all(partial(self._look, step)) for each in some)
+        for where, name, number, path, facts in sorted(reports, key=_preference):
+            folder = _Folder(*where)
+            if isinstance(facts, str):
+                self._damaged.setdefault(folder, facts)
+            elif is_current(
+                self._attempts, label := Label(facts[0], Progress(*facts[1]), facts[2])
+            ):
+                groups.setdefault(label, defaultdict(list))[number].append(
+                    _Found(folder, name, path)
+                )
+            elif self._levels[folder.level].is_shared and not self._knows(label):
+                raise UserError(
+                    f"{path} was saved by another run; move that checkpoint away, and to go on "
+                    "from it use run.start_from"
+                )
+        return groups
+
+    def _look(self, step: int) -> list[tuple]:
+        """For this process's share of the parts that it sees, the label or what is wrong."""
+        reports: list[tuple] = []
+        for index, level in enumerate(self._levels):
+            folder, path = _Folder(index, level.place, step), level.store.path / str(step)
+            for name, (number, _) in parts_in(path).items():
+                found = _Found(folder, name, str(path / name))
+                if self._locate(found).server(number) == jax.process_index():
+                    try:
+                        facts: Any = Part(path / name).label
+                        if facts.progress.step != step:
+                            facts = f"{found.path} is of step {facts.progress.step}"
+                    except Damaged as error:
+                        facts = str(error)
+                    reports.append((folder, name, number, found.path, facts))
+            if level.is_shared and is_primary() and path.exists() and not is_complete(path):
+                reports.append((folder, "~", 0, "", f"{path} is damaged: it lacks a part"))
+        return reports
+
+    def _verify(self, copies: list[list[_Found]]) -> list[_Found] | None:
+        """The first sound copy of each part."""
+
+        def check(numbers: list[int]) -> list[tuple[int, str]]:
+            faults = []
+            for number in numbers:
+                if self._locate(found := copies[number][0]).server(number) == jax.process_index():
+                    try:
+                        Part(epath.Path(found.path)).verify()
+                    except Damaged as error:
+                        faults.append((number, str(error)))
+            return faults
+
+        unchecked = list(range(len(copies)))
+        while all(copies):
+            faults = [fault for some in from_all(partial(check, unchecked)) for fault in some]
+            if not faults:
+                return [first for first, *_ in copies]
+            for number, why in faults:
+                self._damaged.setdefault(copies[number].pop(0).folder, why)
+            unchecked = [number for number, _ in faults]
+        return None
+
+    def _clear(self, resumed: int, attempt: str) -> list[tuple[_Folder, str]]:
+        moves = []
+        for index, level in enumerate(self._levels):
+            store = level.store
+            with explain_os_errors(f"tidy {store.path}"):
+                for step in store.steps() if level.is_keeper else ():
+                    if (folder := _Folder(index, level.place, step)) in self._damaged:
+                        moves.append((folder, str(store.set_aside(step, "damaged"))))
+                    elif step > resumed and level.is_shared:
+                        aside = store.set_aside(step, "abandoned")
+                        log.info("The run has gone back behind step %d, now in %s", step, aside)
+                    elif step > resumed:
+                        store.delete(step, attempt)
+        return moves
+
+    def _locate(self, part: _Found) -> Location:
+        level = self._levels[part.folder.level]
+        return Location(part.path, None if level.is_shared else level.readers(part.folder.place))
+
+    def _knows(self, label: Label) -> bool:
+        return any(attempt["id"] == label.attempt for attempt in self._attempts)
+
+
+def _list(level: Level) -> list[int]:
+    with explain_os_errors(f"use {level.store.path}"):
+        level.store.sweep(commits=level.is_shared)
+        return level.store.steps()
+
+
+def _preference(report: list) -> tuple[int, str]:
+    """The level, and then an original before its copy."""
+    return report[0][0], report[1]

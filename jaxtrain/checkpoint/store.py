@@ -1,0 +1,107 @@
+"""A folder of checkpoints, one for each step. Nothing here involves other processes."""
+
+import itertools
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+from etils import epath
+
+from jaxtrain.checkpoint.part import MANIFEST, parse_part_name
+from jaxtrain.files import rename_durably, sync, sync_tree, user_path
+
+CONSTANTS = "constants"
+"""Lies beside the steps, and is laid out as they are."""
+
+_STEP = re.compile(r"0|[1-9][0-9]*")
+_UNFINISHED = re.compile(rf"([0-9]+|{CONSTANTS})\.(partial|deleted)-\w+")
+_SET_ASIDE = re.compile(r"[0-9]+\.(damaged|abandoned)-[0-9]+")
+
+
+@dataclass(frozen=True)
+class Store:
+    path: epath.Path
+
+    @classmethod
+    def at(cls, name: object) -> "Store":
+        return cls(epath.Path(name if "://" in str(name) else user_path(str(name)).absolute()))
+
+    @property
+    def can_rename(self) -> bool:
+        """An object store renames by copying, so there everything is written in place."""
+        return "://" not in str(self.path)
+
+    def steps(self) -> list[int]:
+        return sorted(int(name) for name in _names(self.path) if _STEP.fullmatch(name))
+
+    def aside(self) -> list[str]:
+        return sorted(name for name in _names(self.path) if _SET_ASIDE.fullmatch(name))
+
+    def staging(self, name: object, attempt: str) -> epath.Path:
+        """Where the parts are written, until they are committed."""
+        return self.path / (f"{name}.partial-{attempt}" if self.can_rename else str(name))
+
+    def seal(self, part: epath.Path, final: epath.Path) -> None:
+        """Makes a written part durable, and gives it the name that says so."""
+        if self.can_rename:
+            sync_tree(part)
+            final.parent.mkdir(exist_ok=True)
+            rename_durably(part, final)
+            sync(self.path)
+
+    def commit(self, name: object, attempt: str) -> None:
+        """Gives a checkpoint its name, if all its parts are there. Any process may try."""
+        staging = self.staging(name, attempt)
+        if self.can_rename and is_complete(staging):
+            with suppress(FileNotFoundError):
+                rename_durably(staging, self.path / str(name))
+
+    def set_aside(self, step: int, why: str) -> epath.Path:
+        """Nothing ever deletes what is set aside."""
+        names = (self.path / f"{step}.{why}-{n}" for n in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        (self.path / str(step)).rename(aside)
+        return aside
+
+    def delete(self, name: object, attempt: str) -> None:
+        """It loses its name first, so that a kill leaves no half of it looking like damage."""
+        path = self.path / str(name)
+        with suppress(FileNotFoundError):
+            if self.can_rename:
+                path = path.rename(self.path / f"{name}.deleted-{attempt}")
+            path.rmtree(missing_ok=True)
+
+    def discard(self, name: object, attempt: str) -> None:
+        """Removes what there is of a save that failed."""
+        self.staging(name, attempt).rmtree(missing_ok=True)
+        self.delete(name, attempt)
+
+    def sweep(self, commits: bool = False) -> None:
+        """Removes what was left unfinished, unless it `commits` one that lacks only its name."""
+        for name in _names(self.path):
+            if match := _UNFINISHED.fullmatch(name):
+                if commits and match[2] == "partial" and not (self.path / match[1]).exists():
+                    self.commit(match[1], name.rpartition("-")[2])
+                with suppress(FileNotFoundError):
+                    (self.path / name).rmtree(missing_ok=True)
+
+
+def parts_in(folder: epath.Path) -> dict[str, tuple[int, int]]:
+    """The number and the count of each, by its name."""
+    return {name: found for name in sorted(_names(folder)) if (found := parse_part_name(name))}
+
+
+def is_complete(folder: epath.Path) -> bool:
+    """Whether every part has been written. None is read."""
+    parts = parts_in(folder)
+    count = max((count for _, count in parts.values()), default=1)
+    return set(parts.values()) == {(number, count) for number in range(count)} and all(
+        (folder / name / MANIFEST).exists() for name in parts
+    )
+
+
+def _names(folder: epath.Path) -> list[str]:
+    try:
+        return [path.name for path in folder.iterdir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []

@@ -1,0 +1,160 @@
+"""Turns a hang into stack dumps and an exit.
+
+Collectives are of no use in a hang, so each process keeps a small file in the run folder. One that
+has been still for a while reads them all, to learn whether anyone is getting on, and who is behind.
+"""
+
+import faulthandler
+import json
+import os
+import sys
+import threading
+import traceback
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxtrain.activity import COMPILING, STARTING, activity
+from jaxtrain.errors import printable
+from jaxtrain.files import write_atomically
+from jaxtrain.monitor.config import FaultsConfig
+from jaxtrain.parallel.hosts import host_name
+
+Status = dict[str, Any]
+
+# Time is counted in looks and not by the clock, so that a pause of the whole run is not a hang.
+_LOOKS = 8
+
+
+@contextmanager
+def watching(config: FaultsConfig, run: Path) -> Iterator[None]:
+    if config.hang_seconds is None:
+        yield
+        return
+    watchdog = _Watchdog(config.hang_seconds, config.compile_seconds, run)
+    watchdog.start()
+    try:
+        yield
+    finally:
+        watchdog.is_over.set()
+        watchdog.join()
+
+
+class _Watchdog(threading.Thread):
+    def __init__(self, seconds: float, compile_seconds: float, run: Path) -> None:
+        super().__init__(name="watchdog", daemon=True)
+        self.is_over = threading.Event()
+        self._seconds, self._interval = seconds, seconds / _LOOKS
+        self._compile_looks = (compile_seconds - seconds) / self._interval
+        self._run, self._process, self._count = run, jax.process_index(), jax.process_count()
+        self._origin = activity.position
+        self._seen: dict[int, Status] = {}
+        self._silent_looks: dict[int, int] = {}
+
+    def run(self) -> None:
+        beats, without_beat, still, progress = -1, 0, 0, ""
+        while not self.is_over.wait(self._interval):
+            if self._count > 1:
+                # This needs neither the interpreter nor the run folder, which may be what hangs.
+                faulthandler.dump_traceback_later(2 * self._seconds + 60, exit=True, file=2)
+            without_beat = without_beat + 1 if beats == activity.beats else 0
+            beats, task = activity.beats, activity.task
+            is_excused = task == STARTING and activity.position % 2 == 0
+            is_excused |= task == COMPILING and without_beat < self._compile_looks
+            if is_excused or not without_beat:
+                progress, still = uuid.uuid4().hex, 0
+            else:
+                still += 1
+            self._publish(progress, with_stacks=still > 0)
+            if still and self._others_progress():
+                still = 0
+            if still >= _LOOKS:
+                self._fail()
+        if self._count > 1:
+            faulthandler.cancel_dump_traceback_later()
+            with suppress(OSError):
+                self._file(self._process).unlink()
+                self._file(self._process).parent.rmdir()
+
+    def _publish(self, progress: str, with_stacks: bool) -> None:
+        self._seen[self._process] = status = {
+            "host": host_name(),
+            "look": uuid.uuid4().hex,
+            "progress": progress,
+            "position": activity.position - self._origin,
+            "task": activity.task,
+            "stacks": _stacks() if with_stacks else [],
+        }
+        if self._count > 1:
+            with suppress(OSError):
+                write_atomically(self._file(self._process), json.dumps(status))
+
+    def _others_progress(self) -> bool:
+        has_moved = False
+        for process in set(range(self._count)) - {self._process}:
+            before = now = self._seen.get(process, {})
+            with suppress(OSError, ValueError):
+                now = self._seen[process] = json.loads(self._file(process).read_bytes())
+            has_moved |= now.get("progress") != before.get("progress")
+            is_silent = now.get("look") == before.get("look")
+            self._silent_looks[process] = is_silent * (self._silent_looks.get(process, 0) + 1)
+        return has_moved
+
+    def _fail(self) -> None:
+        silent = [p for p, looks in self._silent_looks.items() if looks >= _LOOKS // 2]
+        behind, verdict = _verdict(self._seen, silent, self._count)
+        report = self._run / "hang.txt"
+        dumps = {
+            process: f"Process {process}, on {status['host']}:\n" + "\n".join(status["stacks"])
+            for process, status in sorted(self._seen.items())
+        }
+        message = (
+            f"error: nothing has progressed for {self._seconds:g} s: {verdict}. Every process's "
+            f"stacks are in {report}; if this was no hang, raise faults.{self._limit(behind)}\n"
+        )
+        os.write(2, printable(f"{dumps.get(behind, dumps[self._process])}\n{message}").encode())
+        with suppress(OSError):
+            write_atomically(report, printable("\n".join([message, *dumps.values()])))
+        os._exit(1)
+
+    def _limit(self, behind: int) -> str:
+        is_compiling = self._seen.get(behind, {}).get("task") == COMPILING
+        return "compile_seconds" if is_compiling else "hang_seconds"
+
+    def _file(self, process: int) -> Path:
+        return self._run / ".watchdog" / f"{process}.json"
+
+
+def _verdict(seen: dict[int, Status], silent: list[int], count: int) -> tuple[int, str]:
+    """The first process that is to blame, and what is to be said."""
+
+    def names(processes: list[int]) -> str:
+        some = (f"process {p} on {seen.get(p, {}).get('host', 'its host')}" for p in processes[:8])
+        return ", ".join(some) + f" and {len(processes) - 8} more" * (len(processes) > 8)
+
+    if silent:
+        return min(silent), f"{names(sorted(silent))} does not answer"
+    # A compilation happens inside a wait, but is not waiting for anyone.
+    places = {p: (status["position"], status["task"] != COMPILING) for p, status in seen.items()}
+    behind = sorted(p for p in places if places[p] == min(places.values()))
+    task = seen[behind[0]]["task"]
+    if len(behind) < count:
+        return behind[0], f"{names(behind)} is behind the others, and was {task}"
+    if count == 1:
+        return 0, f"{names(behind)} was {task}"
+    return 0, f"all processes were {task} at the same point, so suspect a device or the network"
+
+
+def _stacks() -> list[str]:
+    """The main thread's comes last, where a reader looks first."""
+    frames = sys._current_frames()
+    threads = sorted(threading.enumerate(), key=lambda thread: thread is threading.main_thread())
+    return [
+        f"Thread {thread.name}:\n" + "".join(traceback.format_stack(frames[thread.ident]))
+        for thread in threads
+        if thread.ident in frames and thread is not threading.current_thread()
+    ]

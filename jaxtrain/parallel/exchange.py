@@ -1,0 +1,102 @@
+"""Moves data between hosts, over the devices' links. All processes call, from the main thread."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxtrain.activity import activity
+
+_LEAST_BYTES, _MOST_BYTES = 2**14, 2**25
+"""That one device sends at a time."""
+
+
+class Pulse:
+    """Shares a few integers after each step, without making the devices wait for the host.
+
+    They queue behind the step in flight, and so are read one call later.
+    """
+
+    def __init__(self) -> None:
+        self._sent: jax.Array | None = None
+
+    def __call__(self, values: Sequence[int]) -> np.ndarray:
+        """`[processes, len(values)]`, the same on all. At first it is zeros."""
+        own = np.array([values], np.int32)
+        if jax.process_count() == 1:
+            return own
+        rows = NamedSharding(_mesh(1), PartitionSpec("process"))
+        with activity.waiting():
+            earlier = 0 * own if self._sent is None else np.asarray(self._sent)
+            self._sent = _replicate(jax.make_array_from_process_local_data(rows, own))
+        return earlier
+
+
+def pass_on(
+    outgoing: Sequence[np.ndarray], incoming: Sequence[np.ndarray], distance: int, longest: int
+) -> None:
+    """Sends arrays to the process `distance` further on, and fills `incoming` from as far back.
+
+    They go one after another, as a stream of bytes, through a buffer of bounded size. `longest` is
+    the most bytes that any process sends.
+    """
+    mesh = _mesh(None)
+    lanes = mesh.shape["lane"]
+    # Few different sizes mean few compilations.
+    width = min(max(_LEAST_BYTES, 1 << (longest // lanes).bit_length()), _MOST_BYTES)
+    sharding = NamedSharding(mesh, PartitionSpec("process", "lane"))
+    buffer = np.zeros(lanes * width, np.uint8)
+    for start in range(0, longest, buffer.size):
+        for part, place in _overlaps(outgoing, start, buffer.size):
+            buffer[place] = part
+        with activity.waiting():
+            sent = jax.make_array_from_process_local_data(sharding, buffer[None])
+            shards = _shift(sent, mesh, distance).addressable_shards
+            for shard in shards:
+                shard.data.copy_to_host_async()
+            arrived = [(shard.index[1], np.asarray(shard.data)[0]) for shard in shards]
+        for lane, data in arrived:
+            for part, place in _overlaps(incoming, start + (lane.start or 0), width):
+                part[:] = data[place]
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """A view, if the array is contiguous."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def _overlaps(
+    stream: Sequence[np.ndarray], start: int, size: int
+) -> Iterator[tuple[np.ndarray, slice]]:
+    """The arrays' bytes that lie in a window of the stream, and where in the window."""
+    offset = -start
+    for array in stream:
+        low, high = max(offset, 0), min(offset + array.nbytes, size)
+        if low < high:
+            yield as_bytes(array)[low - offset : high - offset], slice(low, high)
+        offset += array.nbytes
+
+
+@cache
+def _mesh(lanes: int | None) -> Mesh:
+    """A row for each process, of that many of its devices, or of as many as all have."""
+    rows: list[list] = [[] for _ in range(jax.process_count())]
+    for device in jax.devices():
+        rows[device.process_index].append(device)
+    lanes = lanes or min(map(len, rows))
+    return Mesh(np.array([row[:lanes] for row in rows]), ("process", "lane"))
+
+
+@jax.jit
+def _replicate(rows: jax.Array) -> jax.Array:
+    return jax.lax.with_sharding_constraint(rows, NamedSharding(_mesh(1), PartitionSpec()))
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _shift(data: jax.Array, mesh: Mesh, distance: int) -> jax.Array:
+    count, spec = mesh.shape["process"], PartitionSpec("process", "lane")
+    pairs = [(index, (index + distance) % count) for index in range(count)]
+    move = partial(jax.lax.ppermute, axis_name="process", perm=pairs)
+    return jax.shard_map(move, mesh=mesh, in_specs=spec, out_specs=spec)(data)

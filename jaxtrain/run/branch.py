@@ -1,0 +1,53 @@
+"""Starts a run from a checkpoint of another."""
+
+import logging
+import shutil
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtrain.checkpoint.part import Progress
+from jaxtrain.config import Config
+from jaxtrain.errors import UserError
+from jaxtrain.fitting import check_tokenizer
+from jaxtrain.folder import OF_THE_ORDER, OF_THE_STATE, RunFolder, changes
+from jaxtrain.hub import Repository
+from jaxtrain.parallel.hosts import together
+from jaxtrain.stored import StoredStep, find_step
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Branch:
+    source: StoredStep
+    progress: Progress
+    rollbacks: list[dict[str, Any]]
+    """The other run's, which give the position in the data its meaning."""
+
+    def copy_assets(self, folder: RunFolder) -> None:
+        run = self.source.run
+        shutil.rmtree(folder.assets, ignore_errors=True)
+        shutil.copytree(run.assets, folder.assets)
+        if run.origin.exists():
+            shutil.copyfile(run.origin, folder.origin)
+
+
+def open_branch(name: str, config: Config, data_digest: str) -> Branch:
+    """The state and the step carry over. So does the position, if the data is the same."""
+    if not (source := find_step(name)):
+        raise UserError(f"run.start_from={name} is neither a run folder nor one of its checkpoints")
+    record = together(source.run.read_record)
+    changed = changes(record, config)
+    for key, (theirs, ours) in sorted(changed.items()):
+        if key.startswith(OF_THE_STATE):
+            raise UserError(
+                f"run.start_from={name} has {key}={theirs}, and this run has {key}={ours}; make "
+                "them equal, or take the weights alone with jaxtrain export and model.pretrained"
+            )
+    check_tokenizer(config.data, Repository(str(source.run.assets)))
+    progress = together(lambda: source.checkpoint.label.progress)
+    if record["data"] == data_digest and not any(k.startswith(OF_THE_ORDER) for k in changed):
+        past = [each for each in record["rollbacks"] if each["position"] < progress.examples]
+        return Branch(source, progress, [each | {"inherited": True} for each in past])
+    log.info("The data or its order is not that of %s, so it starts from its beginning", name)
+    return Branch(source, progress._replace(examples=0), [])

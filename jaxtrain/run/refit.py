@@ -1,0 +1,63 @@
+"""Fits the layout to a run that has fewer processes than it was meant for."""
+
+import itertools
+import logging
+import math
+import os
+
+import jax
+
+from jaxtrain.build import check_layout
+from jaxtrain.config import Config
+from jaxtrain.config.schema import amend
+from jaxtrain.errors import DoesNotFit, UserError
+from jaxtrain.parallel.mesh import AXES
+
+log = logging.getLogger(__name__)
+
+FULL_PROCESSES = "JAXTRAIN_FULL_PROCESSES"
+
+
+def refit(config: Config) -> Config:
+    """The config itself, unless the launcher says that processes are missing."""
+    full, count = os.environ.get(FULL_PROCESSES, "0"), jax.process_count()
+    if not (full.isascii() and full.isdecimal()):
+        raise UserError(f"set {FULL_PROCESSES} to a whole number; found {full!r}")
+    if int(full) <= count:
+        return config
+    fitted = fit_devices(config, jax.local_device_count() * int(full), jax.devices())
+    layout = ", ".join(f"mesh.{axis}={getattr(fitted.mesh, axis)}" for axis in AXES)
+    message = "With %d of %s processes: %s and train.microbatches=%d"
+    log.info(message, count, full, layout, fitted.train.microbatches)
+    return fitted
+
+
+def fit_devices(config: Config, meant: int, devices: list) -> Config:
+    """Keeps the global batch, and as far as it can each device's share of memory.
+
+    So `data` shrinks before `fsdp`, and `fsdp` before `tensor`, and the microbatches become more.
+    """
+    full, train = config.mesh.sizes(meant), config.train
+    rows = train.microbatch_size / (full["data"] * full["fsdp"])
+    for tensor, fsdp in itertools.product(_divisors(full["tensor"]), _divisors(len(devices))):
+        data, left = divmod(len(devices), tensor * fsdp)
+        own_rows, odd = divmod(train.batch_size, data * fsdp or 1)
+        if left or odd or fsdp * tensor > full["fsdp"] * full["tensor"]:
+            continue
+        fewest = math.ceil(own_rows / rows)
+        parts = min((n for n in _divisors(own_rows) if n >= fewest), default=own_rows)
+        fitted = amend(config, "mesh", data=data, fsdp=fsdp, tensor=tensor)
+        fitted = amend(fitted, "train", microbatches=parts)
+        try:
+            check_layout(fitted, fitted.mesh.build(devices))
+        except UserError:
+            continue
+        return fitted
+    raise DoesNotFit(
+        f"no mesh of {len(devices)} devices fits the model and train.batch_size={train.batch_size}"
+    )
+
+
+def _divisors(number: int) -> list[int]:
+    """The largest first."""
+    return [n for n in range(number, 0, -1) if number % n == 0]

@@ -1,0 +1,87 @@
+"""Where a run starts from: its own newest checkpoint, another run's, or nothing."""
+
+import logging
+
+from jaxtrain.activity import RESTORING, activity
+from jaxtrain.checkpoint.levels import open_levels
+from jaxtrain.checkpoint.manager import Checkpoints
+from jaxtrain.checkpoint.part import Progress
+from jaxtrain.checkpoint.reading import Checkpoint, read_constants
+from jaxtrain.checkpoint.recovery import Recovery
+from jaxtrain.checkpoint.retention import Retention
+from jaxtrain.config import Config
+from jaxtrain.errors import UserError
+from jaxtrain.files import explain_os_errors
+from jaxtrain.folder import RunFolder, changes
+from jaxtrain.monitor.metrics import iter_rows
+from jaxtrain.parallel.hosts import from_primary, together
+from jaxtrain.run.branch import Branch, open_branch
+from jaxtrain.run.history import History
+from jaxtrain.train.state import TrainState
+
+log = logging.getLogger(__name__)
+
+
+class Start:
+    """All processes call every method. Until `settle`, the run can be refused and lose nothing."""
+
+    def __init__(self, config: Config, folder: RunFolder, history: History) -> None:
+        self._config, self._folder, self._history = config, folder, history
+        self._store, record = folder.store(config.checkpoint.dir), history.record
+        self._levels = open_levels(config.checkpoint, folder.path, self._store)
+        with activity.doing(RESTORING):
+            self._recovery = Recovery(self._levels, record["attempts"])
+        self.is_resumed = self._recovery.progress is not None
+        self.progress = self._recovery.progress or Progress()
+        self._checkpoint: Checkpoint | None = None
+        self._branch: Branch | None = None
+        if config.run.start_from and not self.is_resumed:
+            self._branch = open_branch(config.run.start_from, config, record["data"])
+            self.progress, record["rollbacks"] = self._branch.progress, self._branch.rollbacks
+        self._retention = Retention(config.checkpoint)
+        from_primary(self._check_retention)
+
+    def settle(self, is_finished: bool) -> Checkpoints:
+        """Begins the attempt, and clears the way for its checkpoints."""
+        history, step = self._history, self.progress.step
+        if is_finished and self._branch:
+            raise UserError(
+                f"run.start_from={self._config.run.start_from} is at step {step}, where this run "
+                "would end; make it longer"
+            )
+        if not (is_finished and self._recovery.is_on_shared):
+            history.begin(step if self.is_resumed else 0)
+        self._checkpoint, held = self._recovery.tidy(history.attempt)
+        config = self._config.checkpoint
+        return Checkpoints(self._levels, history.attempt, held, self._retention, config)
+
+    def restore(self, shapes: TrainState, is_finished: bool) -> TrainState:
+        step, (changing, constants) = self.progress.step, shapes.parts()
+        with activity.doing(RESTORING):
+            if branch := self._branch:
+                log.info("Starting from step %d of %s", step, branch.source.run.path)
+                changing, constants = together(lambda: branch.source.read(*shapes.parts()))
+                with explain_os_errors(f"copy {branch.source.run.assets}"):
+                    from_primary(lambda: branch.copy_assets(self._folder))
+            else:
+                what = "This run has already finished, at" if is_finished else "Resuming from"
+                log.info("%s step %d (%s)", what, step, self._recovery.describe())
+                assert self._checkpoint is not None
+                changing = self._checkpoint.read(changing)
+                constants = together(lambda: read_constants(self._store, shapes.parts()[1]))
+        return TrainState(**changing, **constants)
+
+    def _check_retention(self) -> None:
+        """Gives it the scores so far, and refuses new rules that would delete what was kept."""
+        if self._config.checkpoint.keep_best:
+            for row in iter_rows(self._folder.metrics):
+                if row["step"] <= self.progress.step:
+                    self._retention.note(row)
+        changed = changes(self._history.record, self._config)
+        if key := next((key for key in changed if key.startswith("checkpoint.keep")), None):
+            steps = [step for step in self._store.steps() if step <= self.progress.step]
+            if self._retention.surplus(steps):
+                raise UserError(
+                    f"{key}={changed[key][1]} would delete some of the {len(steps)} checkpoints "
+                    f"in {self._store.path}; change it back, or first delete those yourself"
+                )

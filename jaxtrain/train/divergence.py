@@ -1,0 +1,104 @@
+"""Notices that a run has diverged, and stops it or has it roll back."""
+
+import logging
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+from jaxtrain.errors import RunError
+from jaxtrain.monitor.metrics import Row
+from jaxtrain.parallel.hosts import is_primary
+from jaxtrain.section import Count, Natural, Positive, Section
+from jaxtrain.train.loop import Hook
+
+log = logging.getLogger(__name__)
+
+WINDOW = 100
+"""The steps whose losses say what is usual."""
+_LEAST_WINDOW = 10
+
+
+class RollbackConfig(Section):
+    limit: Count = 5
+    """The most rollbacks in the whole run. After those, a divergence stops it."""
+    margin: Natural = 10
+    """How many steps before the first bad one are undone too, and their data skipped."""
+    spike_sigmas: Positive | None = 6.0
+    """A loss this many standard deviations above the usual one is a spike; null for none."""
+    spike_steps: Count = 5
+    """How many such steps in a row make the run roll back."""
+
+
+class Divergence(Hook):
+    """Every process sees the same losses, and so all decide alike.
+
+    Args:
+      earlier: the last rows before this attempt, so that a resume decides as an unbroken run does.
+      roll_back: takes the first and the last bad step, and the reason. It raises if it can do so.
+    """
+
+    def __init__(
+        self,
+        max_skipped_steps: int,
+        rollback: RollbackConfig | None,
+        last_step: int,
+        earlier: Iterable[Row],
+        roll_back: Callable[[int, int, str], None],
+    ) -> None:
+        self._most_skipped, self._rollback = max_skipped_steps, rollback
+        self._last_step, self._roll_back = last_step, roll_back
+        self._losses: deque[float] = deque(maxlen=WINDOW)
+        self._skipped = self._spikes = self._bad = 0
+        for row in earlier:
+            self._count(row)
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether the last step was bad."""
+        return self._bad > 0
+
+    def record(self, row: Row) -> None:
+        if "skipped" not in row:
+            return
+        self._count(row)
+        step = row["step"]
+        # One bad batch at the end is bad luck. More are not a run that succeeded.
+        if self._skipped > min(self._most_skipped, 1 if step == self._last_step else 2**31):
+            what = f"the loss or its gradient was not finite for {self._skipped} step(s) in a row"
+            self.give_up(step, f"{what}, up to step {step}")
+        if self._rollback and self._spikes >= self._rollback.spike_steps:
+            usual = statistics.median(self._losses)
+            self.give_up(
+                step, f"the loss rose from {usual:.4g} to {row['loss']:.4g} by step {step}"
+            )
+        if self._skipped and is_primary():
+            log.warning("step %d was skipped: its loss or gradient is not finite", step)
+
+    def give_up(self, step: int, reason: str) -> NoReturn:
+        first = step - max(self._bad - 1, 0)
+        if self._rollback:
+            self._roll_back(first, step, reason)
+        advice = "" if self._rollback else "set rollback={} to skip that data, or "
+        raise RunError(
+            f"{reason}; {advice}lower optimizer.lr, and move away any checkpoint from step "
+            f"{max(first - 1, 1)} on, so that the run resumes from before it diverged"
+        )
+
+    def _count(self, row: Row) -> None:
+        if row["skipped"]:
+            self._skipped, self._bad = self._skipped + 1, self._bad + 1
+        elif self._is_spike(row["loss"]):
+            self._skipped, self._spikes, self._bad = 0, self._spikes + 1, self._bad + 1
+        else:
+            self._skipped = self._spikes = self._bad = 0
+            self._losses.append(row["loss"])
+
+    def _is_spike(self, loss: float) -> bool:
+        sigmas = self._rollback and self._rollback.spike_sigmas
+        if not sigmas or len(self._losses) < _LEAST_WINDOW:
+            return False
+        usual = statistics.median(self._losses)
+        # For a normal distribution, this is the standard deviation. Outliers do not move it.
+        sigma = 1.4826 * statistics.median(abs(each - usual) for each in self._losses)
+        return loss > usual + sigmas * max(sigma, 0.01 * abs(usual))

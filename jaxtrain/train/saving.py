@@ -1,0 +1,117 @@
+"""The hook that saves checkpoints: when they are due, and when a signal asks the run to stop."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain.activity import SAVING, activity
+from jaxtrain.checkpoint.levels import Level
+from jaxtrain.checkpoint.manager import Checkpoints
+from jaxtrain.checkpoint.part import Progress
+from jaxtrain.errors import Stopped
+from jaxtrain.monitor.metrics import Row
+from jaxtrain.parallel.exchange import Pulse
+from jaxtrain.train.divergence import Divergence
+from jaxtrain.train.loop import Hook
+from jaxtrain.train.state import TrainState
+
+
+class Signals:
+    """Notes SIGTERM and Ctrl-C, from `listen` until `close`. A second Ctrl-C interrupts."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._replaced: dict[int, Any] = {}
+
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                self._replaced.setdefault(number, signal.signal(number, self._note))
+
+    def close(self) -> None:
+        while self._replaced:
+            number, handler = self._replaced.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, frame: Any) -> None:
+        if number == signal.SIGINT:
+            if self.received:
+                raise KeyboardInterrupt
+            os.write(2, b"\nSaving before the run stops; Ctrl-C again stops it at once\n")
+        self.received = number
+
+
+@dataclass
+class Save(Hook):
+    """While steps are bad, a save waits, so that bad states push out no good ones."""
+
+    checkpoints: Checkpoints
+    last_step: int
+    divergence: Divergence
+    signals: Signals
+    before: Callable[[], None]
+    """Makes durable whatever must not be older than the checkpoint."""
+    is_first: bool
+    """Whether the run has no checkpoint of its own."""
+    _owed: set[Level] = field(default_factory=set)
+    _pulse: Pulse = field(default_factory=Pulse)
+    _stop_signal: int = 0
+
+    def start(self, state: TrainState, progress: Progress) -> None:
+        shared, step = self.checkpoints.shared, progress.step
+        if self.is_first:
+            with activity.doing(SAVING):
+                self.checkpoints.save_constants(state.parts()[1])
+        # The step may have come from another level, or from another run.
+        is_wanted = self.is_first or shared.is_due(step) or step == self.last_step
+        if step and is_wanted and step not in self.checkpoints.held[shared.name]:
+            self._save(state, progress, [shared], must=True)
+        self.signals.listen()
+
+    def record(self, row: Row) -> None:
+        self.checkpoints.retention.note(row)
+        # A user's hook may give rows on some processes only.
+        if "skipped" in row:
+            self._stop_signal = self._stop_signal or int(self._pulse([self.signals.received]).max())
+            self.checkpoints.poll()
+
+    def is_due(self, step: int) -> bool:
+        self._owed |= {level for level in self.checkpoints.levels if level.is_due(step)}
+        return bool(self._owed or self._stop_signal) or step == self.last_step
+
+    def visit(self, state: TrainState, progress: Progress) -> None:
+        levels, step = self.checkpoints.levels, progress.step
+        if step == self.last_step:
+            self._save(state, progress, levels, must=True)
+        elif number := self._stop_signal:
+            self._save(state, progress, levels, must=True)
+            self.checkpoints.wait()
+            name = signal.Signals(number).name
+            raise Stopped(f"Stopped by {name} after saving step {step}", number)
+        elif not self.divergence.is_suspect:
+            self._save(state, progress, [level for level in levels if level in self._owed])
+            self._owed.clear()
+
+    def _save(
+        self, state: TrainState, progress: Progress, levels: list[Level], must: bool = False
+    ) -> None:
+        with activity.doing(SAVING):
+            changing = state.parts()[0]
+            with activity.waiting():
+                is_finite = bool(_is_finite(changing))
+            if not is_finite:
+                reason = f"the state at step {progress.step} is not finite, and was not saved"
+                self.divergence.give_up(progress.step, reason)
+            self.before()
+            self.checkpoints.save(progress, changing, levels, must)
+
+
+@jax.jit
+def _is_finite(state: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()
