@@ -1,6 +1,8 @@
 """Saves checkpoints in the background. Only the main thread talks to other processes."""
 
 import logging
+import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -52,7 +54,7 @@ class Checkpoints:
         self.levels, self.held, self.retention = levels, held, retention
         self.shared = levels[-1]
         self._config, self._attempt = config, attempt
-        self._writers = {level: futures.ThreadPoolExecutor(1, level.name) for level in levels}
+        self._writers = {level: futures.ThreadPoolExecutor(1, level.name, _give_way) for level in levels}
         self._distances = {level: neighbour_distance(level.places) for level in levels}
         self._in_flight: dict[Level, _Save] = {}
         self._pulse, self._failures = Pulse(), 0
@@ -195,6 +197,13 @@ class Checkpoints:
 
         if level.is_keeper:
             self._writers[level].submit(attempt)
+
+
+def _give_way() -> None:
+    """Where cores are short, training comes first. Only Linux has a priority for each thread."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.nice(10)
 
 
 def _swap(pieces: Pieces, cuts: dict[str, Cut], distance: int) -> Pieces:

@@ -163,5 +163,7 @@ def finish(processes, code=0):
     finally:
         for process in processes:
             process.kill()
-    assert [process.returncode for process in processes] == [code] * len(processes), "\n".join(outputs)
+    assert [process.returncode for process in processes] == [code] * len(processes), "\n".join(
+        outputs
+    )
     return outputs

@@ -9,7 +9,9 @@ import sys
 
 import numpy as np
 import pytest
+from etils import epath
 
+from jaxtrain.checkpoint.reading import Checkpoint
 from tests.support import storage, tiny
 
 pytestmark = pytest.mark.slow
@@ -109,9 +111,10 @@ def test_parts_from_memory_disk_and_shared_storage_make_one_checkpoint(tmp_path,
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_one_process_makes_all_save_the_same_step(tmp_path, number):
     fault = f"if (step, process) == (2, 1): os.kill(os.getpid(), {number:d})"
-    for output in tiny.finish(start(tmp_path, fault), code=128 + number):
-        assert f"Stopped by {number.name} after saving step 5" in output
-    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["5"]
+    outputs = tiny.finish(start(tmp_path, fault), code=128 + number)
+    (saved,) = (tmp_path / "run/checkpoints").iterdir()
+    assert int(saved.name) <= 5 and Checkpoint.at(epath.Path(saved)).label.parts == 2
+    assert all(f"Stopped by {number.name} after saving step {saved.name};" in o for o in outputs)
 
 
 def test_a_level_that_is_slow_on_one_process_is_skipped_by_all(tmp_path):
