@@ -56,6 +56,38 @@ def train(config: ConfigName, overrides: Overrides = None, cpu_devices: CpuDevic
 
 
 @app.command()
+def launch(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[RECIPE.py] CONFIG [KEY=VALUE]...", help="Without a recipe, as for train."
+        ),
+    ],
+    processes: Annotated[int, typer.Option(min=1, max=1024, metavar="N", help="On this host.")],
+    cpu_devices: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, metavar="N", help="Emulate N devices in each process."),
+    ] = None,
+    min_processes: Annotated[
+        int | None, typer.Option(min=1, metavar="M", help="Carry on with as few as M.")
+    ] = None,
+    max_restarts: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Counted afresh after 10 good minutes.")
+    ] = 5,
+    backoff: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="The first wait, which then doubles.")
+    ] = 1.0,
+) -> None:
+    """Run several processes on this host, and restart them when one fails."""
+    from jaxtrain.launch.job import Job
+    from jaxtrain.launch.policy import Policy
+    from jaxtrain.launch.supervisor import supervise
+
+    policy = Policy(processes, min_processes, max_restarts, backoff)
+    raise typer.Exit(supervise(Job(arguments, processes, cpu_devices), policy))
+
+
+@app.command()
 def prepare(config: ConfigName, overrides: Overrides = None) -> None:
     """Tokenise the data ahead of training."""
     from jaxtrain.config import load_config

@@ -1,0 +1,1 @@
+"""Supervises the processes of one host. Nothing here imports JAX."""

@@ -1,0 +1,95 @@
+"""What each process runs, and with which devices. A slot is a place for a process, and its GPUs."""
+
+import ast
+import os
+import re
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxtrain.errors import UserError, divisors
+
+
+class Job:
+    def __init__(self, arguments: Sequence[str], processes: int, cpu_devices: int | None) -> None:
+        self.command = [sys.executable, *_program(arguments)]
+        self._processes = processes
+        # What a process has not flushed is lost when it is killed.
+        self._env = os.environ | {"PYTHONUNBUFFERED": "1"}
+        for name in ("JAXTRAIN_FULL_PROCESSES", "JAX_COORDINATOR_BIND_ADDRESS"):
+            self._env.pop(name, None)
+        if cpu_devices is not None:
+            # This count overrides --xla_force_host_platform_device_count.
+            self._env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(cpu_devices)}
+        self._gpus = [] if self._env.get("JAX_PLATFORMS") == "cpu" else _share_gpus(processes)
+
+    def environments(self, slots: Sequence[int]) -> list[dict[str, str]]:
+        """One for each process of an attempt on `slots`."""
+        common = self._env | {
+            "JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{_free_port()}",
+            "JAX_NUM_PROCESSES": str(len(slots)),
+        }
+        if len(slots) < self._processes:
+            common["JAXTRAIN_FULL_PROCESSES"] = str(self._processes)
+        # JAX_LOCAL_DEVICE_IDS would not do: a process that is left alone does not read it.
+        return [
+            common
+            | {"JAX_PROCESS_ID": str(index)}
+            | ({"CUDA_VISIBLE_DEVICES": self._gpus[slot]} if self._gpus else {})
+            for index, slot in enumerate(slots)
+        ]
+
+
+def _program(arguments: Sequence[str]) -> list[str]:
+    recipe, *rest = arguments
+    if not recipe.endswith(".py"):
+        return ["-m", "jaxtrain", "train", *arguments]
+    if not rest:
+        raise UserError(f"give a CONFIG after the recipe {recipe}")
+    try:
+        # Python exits with 1 on a syntax error, which would be retried as a crash.
+        ast.parse(Path(recipe).read_bytes(), recipe)
+    except OSError as error:
+        raise UserError(f"cannot read the recipe {recipe}: {error.strerror}") from None
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"the recipe {recipe} is not valid Python: {error}") from None
+    return list(arguments)
+
+
+def _share_gpus(processes: int) -> list[str]:
+    """Each slot's `CUDA_VISIBLE_DEVICES`, or nothing on a host without GPUs."""
+    if not (gpus := _find_gpus()):
+        return []
+    if "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        raise UserError(
+            "JAX_LOCAL_DEVICE_IDS would be the same in every process; unset it, and choose the "
+            "host's GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    share, left = divmod(len(gpus), processes)
+    if left:
+        raise UserError(
+            f"--processes {processes} cannot share {len(gpus)} GPU(s) evenly; use "
+            f"{divisors(len(gpus))}, set CUDA_VISIBLE_DEVICES, or pass --cpu-devices"
+        )
+    return [",".join(gpus[start : start + share]) for start in range(0, len(gpus), share)]
+
+
+def _find_gpus() -> list[str]:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in listed.replace(" ", "").split(",") if name not in ("", "-1")]
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
+    except OSError:
+        return []
+    except subprocess.TimeoutExpired:
+        raise UserError("nvidia-smi -L hangs; list the GPUs in CUDA_VISIBLE_DEVICES") from None
+    # By UUID, since CUDA may number them in another order.
+    return re.findall(r"^GPU \d+:.*\(UUID: (\S+)\)", listing.stdout, re.MULTILINE)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -1,0 +1,71 @@
+"""Whether to start again, when, and on which slots."""
+
+import math
+
+from jaxtrain.errors import DoesNotFit, RunError, UserError
+
+HEALTHY_SECONDS = 600
+MAX_BACKOFF_SECONDS = 60
+# A run bounds its own rollbacks. This is for a recipe that exits with their code for ever.
+MAX_ROLLBACKS = 20
+
+
+class Policy:
+    def __init__(
+        self, processes: int, min_processes: int | None, max_restarts: int, backoff: float
+    ) -> None:
+        self._minimum = processes if min_processes is None else min_processes
+        if self._minimum > processes:
+            raise UserError(
+                f"--min-processes {min_processes} must be at most --processes {processes}"
+            )
+        if not math.isfinite(backoff):
+            raise UserError(f"--backoff must be a number of seconds; found {backoff}")
+        self.max_restarts, self._backoff = max_restarts, backoff
+        # Where no mesh fits all the usable slots, those beyond `_size` are spares.
+        self._usable, self._size = list(range(processes)), processes
+        self.restarts = self._rollbacks = 0
+        self._last_blamed: int | None = None
+
+    @property
+    def slots(self) -> list[int]:
+        return self._usable[: self._size]
+
+    def ran_for(self, seconds: float) -> None:
+        if seconds >= HEALTHY_SECONDS:
+            self.restarts = self._rollbacks = 0
+
+    def after_crash(self, blamed: int | None) -> float:
+        """The seconds to wait. `blamed` is a slot."""
+        is_repeat = blamed is not None and blamed == self._last_blamed
+        is_spent = self.restarts >= self.max_restarts
+        self._last_blamed = blamed
+        if (is_repeat or is_spent) and len(self._usable) > self._minimum:
+            self._usable.remove(self.slots[-1] if blamed is None else blamed)
+            self._size = min(self._size, len(self._usable))
+            self.restarts = 0
+            return self._backoff
+        if is_spent:
+            raise RunError(
+                f"gave up after {self.restarts} restart(s); fix the cause that is shown above, or "
+                "raise --max-restarts"
+            )
+        self.restarts += 1
+        longest = max(MAX_BACKOFF_SECONDS, self._backoff)
+        return min(self._backoff * 2 ** min(self.restarts - 1, 32), longest)
+
+    def after_rollback(self) -> None:
+        self._rollbacks += 1
+        if self._rollbacks > MAX_ROLLBACKS:
+            raise RunError(
+                f"gave up after {MAX_ROLLBACKS} rollbacks, with no attempt that lasted "
+                f"{HEALTHY_SECONDS // 60} minutes"
+            )
+
+    def after_misfit(self) -> None:
+        if self._size <= self._minimum:
+            raise DoesNotFit(
+                f"no mesh fits {self._size} process(es), the minimum; lower --min-processes, or "
+                "change the mesh or the batch size"
+            )
+        self._size -= 1

@@ -1,0 +1,110 @@
+"""Starts the group, watches it, and starts it again."""
+
+import itertools
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from jaxtrain.errors import RunError, UserError
+from jaxtrain.launch.console import Console
+from jaxtrain.launch.ending import Kind, Outcome, patience
+from jaxtrain.launch.group import POLL_SECONDS, Group
+from jaxtrain.launch.job import Job
+from jaxtrain.launch.policy import Policy
+
+
+def supervise(job: Job, policy: Policy) -> int:
+    """Runs `job` to its end, and gives the launcher's exit code."""
+    with closing(Console()) as console, _catch_signals() as signals:
+        for attempt in itertools.count(1):
+            started = time.monotonic()
+            with Group(console) as group:
+                group.start(job.command, job.environments(policy.slots))
+                pids = " ".join(str(child.pid) for child in group.running)
+                console.say(f"attempt {attempt} started, pids {pids}")
+                _watch(group, signals, console)
+            outcome = Outcome(group.endings)
+            # What the launcher killed on request needs no explanation.
+            if not signals or outcome.cause.is_suspect:
+                outcome.report(console)
+            if (code := _exit_code(outcome, signals)) is not None:
+                return code
+
+            policy.ran_for(time.monotonic() - started)
+            resume = time.monotonic() + _plan_restart(outcome, policy, console)
+            while not signals and time.monotonic() < resume:
+                time.sleep(POLL_SECONDS)
+            if signals:
+                break
+        return 128 + signals[0]
+
+
+def _watch(group: Group, signals: list[int], console: Console) -> None:
+    """Returns when all processes have ended, or the rest are to be killed."""
+    failed_at, is_stopping = None, False
+    while group.running and signal.SIGINT not in signals[1:]:
+        if signals and not is_stopping:
+            is_stopping = True
+            for child in group.running:
+                child.send(signals[0])
+            console.say("stopping once the run has saved; Ctrl-C now kills it")
+        group.poll()
+        if failed_at is None and (first := next((e for e in group.endings if e.code), None)):
+            failed_at = time.monotonic()
+            if first.kind == Kind.CRASH:
+                console.say(f"noticed that {first}")
+        if failed_at is not None and time.monotonic() - failed_at >= patience(group.endings):
+            return
+
+
+def _exit_code(outcome: Outcome, signals: list[int]) -> int | None:
+    """None if the group is to start again."""
+    if outcome.kind == Kind.DONE:
+        return 0
+    if outcome.kind == Kind.MISTAKE:
+        return UserError.exit_code
+    if not (signals or outcome.kind == Kind.STOP):
+        return None
+    if outcome.failed_to_stop:
+        raise RunError("a process crashed while the run was stopping, so it may not have saved")
+    return 128 + (signals[0] if signals else abs(outcome.cause.code or 0) % 128)
+
+
+def _plan_restart(outcome: Outcome, policy: Policy, console: Console) -> float:
+    """Tells the policy, says what it decided, and gives the seconds to wait."""
+    before = policy.slots
+    if outcome.kind == Kind.ROLLBACK:
+        policy.after_rollback()
+        console.say("restarting after a rollback")
+        return 0
+    if outcome.kind == Kind.MISFIT:
+        policy.after_misfit()
+        console.say(f"no mesh fits {len(before)} processes; trying {len(policy.slots)}")
+        return 0
+    wait = policy.after_crash(None if outcome.culprit is None else before[outcome.culprit])
+    if dropped := set(before) - set(policy.slots):
+        left = len(policy.slots)
+        console.say(f"dropped slot {dropped.pop()}; going on with {left} process(es) in {wait:g} s")
+    else:
+        console.say(f"restart {policy.restarts} of {policy.max_restarts} in {wait:g} s")
+    return wait
+
+
+@contextmanager
+def _catch_signals() -> Iterator[list[int]]:
+    """Gives a list that grows by each request to stop. A hang-up counts as SIGTERM."""
+    signals: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        signals.append(signal.SIGTERM if number == signal.SIGHUP else number)
+
+    caught = [signal.SIGTERM, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        caught.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, note) for number in caught}
+    try:
+        yield signals
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
