@@ -57,13 +57,12 @@ def train(config: ConfigName, overrides: Overrides = None, cpu_devices: CpuDevic
 
 @app.command()
 def launch(
-    arguments: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="[RECIPE.py] CONFIG [KEY=VALUE]...", help="Without a recipe, as for train."
-        ),
+    first: Annotated[
+        str,
+        typer.Argument(metavar="[RECIPE.py] CONFIG", help="Without a recipe, as for train."),
     ],
     processes: Annotated[int, typer.Option(min=1, max=1024, metavar="N", help="On this host.")],
+    rest: Overrides = None,
     cpu_devices: Annotated[
         int | None,
         typer.Option(min=1, max=1024, metavar="N", help="Emulate N devices in each process."),
@@ -84,7 +83,8 @@ def launch(
     from jaxtrain.launch.supervisor import supervise
 
     policy = Policy(processes, min_processes, max_restarts, backoff)
-    raise typer.Exit(supervise(Job(arguments, processes, cpu_devices), policy))
+    job = Job([first, *(rest or ())], processes, cpu_devices)
+    raise typer.Exit(supervise(job, policy))
 
 
 @app.command()

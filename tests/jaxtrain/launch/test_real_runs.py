@@ -1,0 +1,66 @@
+"""Real training, under the launcher and under Open MPI, on loopback."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support import tiny
+from tests.support.launcher import wait_until
+
+pytestmark = pytest.mark.slow
+
+RECIPE = tiny.ROOT / "recipes/pretrain.py"
+
+
+def assert_losses_are_one_processs(folder, *settings):
+    tiny.train([*tiny.run_settings(folder, "one"), *settings])
+    for key in ("step", "loss"):
+        found, expected = (tiny.metric(folder / name, key) for name in ("run", "one"))
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+
+def test_a_run_whose_coordinator_is_killed_resumes_to_one_processs_losses(launch, tmp_path):
+    settings = ["train.steps=60", "checkpoint.every=10", "optimizer.lr=1e-3"]
+    flags = ["--processes", 2, "--cpu-devices", 1, "--backoff", 0]
+    run = launch(tiny.CONFIG, *tiny.run_settings(tmp_path), *settings, *flags)
+    wait_until((tmp_path / "run/checkpoints/10").exists, seconds=300)
+    victim = run.attempts[0][0]
+    os.kill(victim, signal.SIGKILL)
+    wait_until(lambda: "launch: noticed" in run.log, seconds=10)
+    assert run.finish(seconds=300).decode().startswith(f"{tmp_path / 'run'}: step 60")
+    assert f"the cause: process 0 (pid {victim}) was killed by SIGKILL" in run.log
+    assert "[0] Resuming from step" in run.log and "2 × cpu" in run.log
+    assert len(run.attempts) == 2 and "Traceback" not in run.log
+    assert_losses_are_one_processs(tmp_path, *settings)
+
+
+def test_a_recipes_config_error_is_shown_once(launch, tmp_path):
+    settings = [*tiny.run_settings(tmp_path), "mesh.tensor=3"]
+    run = launch(RECIPE, tiny.CONFIG, *settings, "--processes", 2, "--cpu-devices", 1)
+    assert run.finish(code=2, seconds=300) == b""
+    assert len(run.attempts) == run.log.count("error: ") == 1 and "mesh.tensor" in run.log
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")
+def test_the_recipe_under_mpirun_gives_one_processs_losses(tmp_path):
+    # Open MPI 4 listens on every interface whatever it is told, so it is given only loopback.
+    isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
+    if not shutil.which("unshare") or subprocess.run([*isolated, "sh", "true"]).returncode:
+        pytest.skip("needs ip, and permission to make a network namespace")
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
+    recipe = [sys.executable, RECIPE, tiny.CONFIG, *tiny.run_settings(tmp_path)]
+    done = subprocess.run(
+        [*isolated, "sh", *mpirun, *recipe, "--cpu-devices", "1"],
+        env=os.environ | {"PYTHONPATH": str(tiny.ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "2 × cpu" in done.stderr and done.stdout.count(": step 20") == 1
+    assert_losses_are_one_processs(tmp_path)
