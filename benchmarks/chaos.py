@@ -11,7 +11,6 @@ import os
 import queue
 import random
 import re
-
 import signal
 import subprocess
 import sys
@@ -24,15 +23,24 @@ from pathlib import Path
 
 import jax
 
-from jaxtrain.launch.job import Job
 from benchmarks.report import report
 from jaxtrain.checkpoint.reading import Checkpoint
 from jaxtrain.checkpoint.store import Store
+from jaxtrain.launch.job import Job
 from jaxtrain.monitor.metrics import read_rows
 
 ROOT = Path(__file__).parents[1]
 STEPS_FOR_A_KILL = 24
-PHASES = ("starting", "restoring", "restoring", "training", "training", "saving", "saving", "saving")
+PHASES = (
+    "starting",
+    "restoring",
+    "restoring",
+    "training",
+    "training",
+    "saving",
+    "saving",
+    "saving",
+)
 # The built-in run, which says as it goes what it is doing.
 RECIPE = """
 import os, sys, threading, time
@@ -87,10 +95,18 @@ class Launched:
         arguments = f"--processes {processes} --cpu-devices 1 --max-restarts 1000 --backoff 0"
         flags = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
         self._launcher = subprocess.Popen(
-            [sys.executable, "-m", "jaxtrain", "launch", "../recipe.py", "../config.yaml"]
-            + arguments.split(),
+            [
+                sys.executable,
+                "-m",
+                "jaxtrain",
+                "launch",
+                "../recipe.py",
+                "../config.yaml",
+                *arguments.split(),
+            ],
             cwd=folder,
-            env=os.environ | {"JAXTRAIN_CACHE": "cache", "PYTHONPATH": str(ROOT), "XLA_FLAGS": flags},
+            env=os.environ
+            | {"JAXTRAIN_CACHE": "cache", "PYTHONPATH": str(ROOT), "XLA_FLAGS": flags},
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
@@ -145,7 +161,9 @@ class Launched:
         shapes = {n: jax.ShapeDtypeStruct(c.shape, c.dtype) for n, c in checkpoint.cuts.items()}
         state = {name: array.tobytes() for name, array in checkpoint.read(shapes).items()}
         keys = ("step", "loss", "grad_norm", "lr", "tokens", "eval_loss")
-        return state, [tuple(map(r.get, keys)) for r in read_rows(self._folder / "run/metrics.jsonl")]
+        return state, [
+            tuple(map(r.get, keys)) for r in read_rows(self._folder / "run/metrics.jsonl")
+        ]
 
     def close(self) -> None:
         self._launcher.kill()
@@ -168,7 +186,9 @@ def trial(folder: Path, processes: int, kills: int, rng: random.Random) -> dict:
         "phases": Counter(phases[: len(delays)]),
         "attempts": sum("started, pids" in line for line in run.log),
         "resumed_from": Counter(re.findall(r"Resuming from step \d+ \((.*)\)", "".join(run.log))),
-        "set_aside": len([*folder.glob("broken/**/*.damaged-*"), *folder.glob("broken/**/*.abandoned-*")]),
+        "set_aside": len(
+            [*folder.glob("broken/**/*.damaged-*"), *folder.glob("broken/**/*.abandoned-*")]
+        ),
         "same_bits": state == expected[0],
         "same_rows": rows == expected[1],
         "one_row_a_step": [r[0] for r in rows if r[1] is not None] == [*range(1, steps + 1)],
@@ -177,7 +197,7 @@ def trial(folder: Path, processes: int, kills: int, rng: random.Random) -> dict:
 
 
 def without_a_launcher(folder: Path, number: int) -> float:
-    """The seconds from a kill until the other of two processes exits, as it would on another host."""
+    """The seconds from a kill until the other of two processes exits, as on another host."""
     prepare(folder, 10**6)
     (work := folder / "bare").mkdir()
     job = Job([str(folder / "recipe.py"), "../config.yaml"], 2, cpu_devices=1)

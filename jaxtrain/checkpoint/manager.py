@@ -54,7 +54,9 @@ class Checkpoints:
         self.levels, self.held, self.retention = levels, held, retention
         self.shared = levels[-1]
         self._config, self._attempt = config, attempt
-        self._writers = {level: futures.ThreadPoolExecutor(1, level.name, _give_way) for level in levels}
+        self._writers = {
+            level: futures.ThreadPoolExecutor(1, level.name, _give_way) for level in levels
+        }
         self._distances = {level: neighbour_distance(level.places) for level in levels}
         self._in_flight: dict[Level, _Save] = {}
         self._pulse, self._failures = Pulse(), 0
