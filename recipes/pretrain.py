@@ -3,6 +3,8 @@
 Launch it once on each host, or once for each GPU:
 
     python recipes/pretrain.py CONFIG [key=value ...]
+
+`jaxtrain launch recipes/pretrain.py CONFIG --processes N` also restarts it when it fails.
 """
 
 import argparse

@@ -39,6 +39,38 @@ def test_a_run_whose_coordinator_is_killed_resumes_to_one_processs_losses(launch
     assert_losses_are_one_processs(tmp_path, *settings)
 
 
+def test_a_slot_that_keeps_failing_is_dropped_and_the_mesh_refitted(launch, tmp_path):
+    """Three processes cannot split the batch, so two go on. Then one of those gets SIGTERM."""
+    failing = (
+        "\nif __name__ ==",
+        '\nif os.environ["JAX_PROCESS_ID"] == "3":\n    os.abort()\nif __name__ ==',
+    )
+    (recipe := tmp_path / "recipe.py").write_text(
+        "import os\n" + RECIPE.read_text().replace(*failing)
+    )
+    settings = ["train.steps=60", "checkpoint.every=10", "optimizer.lr=1e-3"]
+    arguments = [recipe, tiny.CONFIG, *tiny.run_settings(tmp_path), *settings, "mesh.fsdp=4"]
+    flags = ["--processes", 4, "--min-processes", 2, "--cpu-devices", 1, "--backoff", 0]
+    run = launch(*arguments, *flags)
+    wait_until(lambda: "with compilation" in run.log, seconds=300)
+    os.kill(run.attempts[-1][1], signal.SIGTERM)
+    run.finish(code=143, seconds=300)
+    assert [len(pids) for pids in run.attempts] == [4, 4, 3, 2]
+    assert "mesh.fsdp=2, mesh.tensor=1 and train.microbatches=2" in run.log
+    assert "Stopped by SIGTERM after saving" in run.log
+    tiny.train([*tiny.run_settings(tmp_path), *settings])
+    assert_losses_are_one_processs(tmp_path, *settings)
+
+
+def test_a_recipe_that_rolls_back_is_started_again(launch, tmp_path):
+    settings = ["optimizer.lr=1e30", "train.max_skipped_steps=1", "rollback.limit=1"]
+    flags = ["--processes", 2, "--cpu-devices", 1, "--max-restarts", 0]
+    run = launch(RECIPE, tiny.CONFIG, *tiny.run_settings(tmp_path), *settings, *flags)
+    run.finish(code=1, seconds=300)
+    assert len(run.attempts) == 2 and "restarting after a rollback" in run.log
+    assert "rollback.limit=1 is reached" in run.log
+
+
 def test_a_recipes_config_error_is_shown_once(launch, tmp_path):
     settings = [*tiny.run_settings(tmp_path), "mesh.tensor=3"]
     run = launch(RECIPE, tiny.CONFIG, *settings, "--processes", 2, "--cpu-devices", 1)
