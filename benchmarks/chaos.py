@@ -43,7 +43,7 @@ PHASES = (
 )
 # The built-in run, which says as it goes what it is doing.
 RECIPE = """
-import os, sys, threading, time
+import logging, os, sys, threading, time
 import jaxtrain
 from jaxtrain.activity import activity
 from jaxtrain.run import builtin
@@ -58,6 +58,7 @@ def announce(last=None):
 with jaxtrain.exit_on_error():
     config = jaxtrain.load_config(sys.argv[1], sys.argv[2:])
     jaxtrain.start_process()
+    logging.getLogger("jaxtrain.data").setLevel(logging.INFO)
     threading.Thread(target=announce, daemon=True).start()
     builtin.train(config)
 """
@@ -133,7 +134,7 @@ class Launched:
         if phase == "starting":
             time.sleep(5 * delay)
         elif phase == "tokenising":
-            self.wait_for("Tokenising")
+            victim = int(self.wait_for(r"^\[(\d+)\] Tokenising")[1])
             time.sleep(0.1 * delay)
         elif phase == "restoring":
             # Checkpoints are first verified, and then, if there is one, read.
@@ -230,6 +231,7 @@ def main() -> int:
             rng = random.Random(f"{args.seed} {processes}")
             report(**(facts := trial(Path(folder), processes, args.kills, rng)))
         is_sound &= facts["same_bits"] and facts["same_rows"] and facts["one_row_a_step"]
+        is_sound &= facts["kills"] == args.kills
     for number in (signal.SIGKILL, signal.SIGSTOP):
         with tempfile.TemporaryDirectory() as folder:
             seconds = without_a_launcher(Path(folder), number)

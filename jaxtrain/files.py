@@ -43,7 +43,13 @@ def sync_tree(root: os.PathLike[str]) -> None:
 
 
 def rename_durably(old: os.PathLike[str], new: os.PathLike[str]) -> None:
-    sync(Path(old).replace(new).parent)
+    # Opened first, since another process may rename the folder as soon as it sees `new` there.
+    folder = os.open(Path(new).parent, os.O_RDONLY)
+    try:
+        Path(old).replace(new)
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 @contextmanager

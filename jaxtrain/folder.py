@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from jaxtrain.checkpoint.store import Store
+from jaxtrain.checkpoint.store import Store, parts_in
 from jaxtrain.config import Config, syntax
 from jaxtrain.config.load import validate
 from jaxtrain.errors import UserError
@@ -107,8 +107,12 @@ class RunFolder:
         owner = store.path / "owner.txt"
         with explain_os_errors(f"write to checkpoint.dir={name}", UserError):
             if not owner.exists():
-                if store.steps() and not self.record.exists():
-                    raise UserError(f"checkpoint.dir={name} has checkpoints already; set another")
+                for entry in store.entries():
+                    if not (self.record.exists() and parts_in(store.path / entry)):
+                        raise UserError(
+                            f"checkpoint.dir={name} holds {entry}, which this run did not write; "
+                            "set a folder of its own"
+                        )
                 store.path.mkdir(parents=True, exist_ok=True)
                 owner.write_bytes(own)
             elif (found := owner.read_bytes()) != own:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxtrain.checkpoint.part import Damaged
 from jaxtrain.checkpoint.reading import Checkpoint, read_constants
-from jaxtrain.checkpoint.store import Store, is_complete
+from jaxtrain.checkpoint.store import Store
 from jaxtrain.errors import UserError, either
 from jaxtrain.files import explain_os_errors, user_path
 from jaxtrain.folder import RunFolder
@@ -49,8 +49,7 @@ def _find(name: str) -> tuple[str, int] | None:
                 path, wanted = form.parent.parent, int(form.name)
         if not (path / "run.json").is_file():
             return None
-        store = RunFolder(str(path)).recorded_store()
-        steps = [s for s in store.steps() if store.can_rename or is_complete(store.path / str(s))]
+        steps = RunFolder(str(path)).recorded_store().steps()
     if not steps:
         raise UserError(f"{path} has no checkpoint yet; wait for one, or lower checkpoint.every")
     if wanted not in (None, *steps):

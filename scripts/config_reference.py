@@ -48,7 +48,10 @@ def rows(variant: type[Section], tag: object) -> list[str]:
         inherited = (getattr(c, "model_fields", {}).get(name) for c in variant.__mro__)
         meaning = next((f.description for f in inherited if f and f.description), None)
         lines += [row(name, field, meaning)] if name != tag else []
-        if inner := inner_section(field):
+        # Keys that are another library's, and have no meanings of ours, are left to its manual.
+        if (inner := inner_section(field)) and any(
+            f.description for f in inner.model_fields.values()
+        ):
             lines += [line.replace("`", f"`{name}.", 1) for line in rows(inner, None)]
     return lines
 

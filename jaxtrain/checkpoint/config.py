@@ -9,7 +9,7 @@ from jaxtrain.section import Count, NonNegative, Section, Text
 
 class DiskConfig(Section):
     dir: Text
-    """A folder on each host. Variables such as `$SCRATCH` are expanded there."""
+    """A folder on each host. Variables such as `$LOCAL_SCRATCH` are expanded there."""
     every: Count = 100
     """Steps between checkpoints."""
     keep: Count = 1

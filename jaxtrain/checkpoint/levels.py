@@ -3,7 +3,10 @@
 import hashlib
 import os
 import re
+import uuid
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -12,7 +15,7 @@ from jaxtrain.checkpoint.config import CheckpointConfig, DiskConfig
 from jaxtrain.checkpoint.store import Store
 from jaxtrain.errors import UserError
 from jaxtrain.files import explain_os_errors, user_path
-from jaxtrain.parallel.hosts import gather, host_name, together
+from jaxtrain.parallel.hosts import from_all
 
 SHARED = "shared"
 
@@ -49,17 +52,19 @@ class Level:
 def open_levels(config: CheckpointConfig, run: Path, shared: Store) -> list[Level]:
     """The fastest first. All processes call it."""
 
-    def prepare(name: str, local: DiskConfig) -> Store:
-        store = local_store(name, local, run)
+    def prepare(name: str, local: DiskConfig) -> str:
+        """A name for the folder itself, which may be one for all hosts or one for each."""
+        folder = Path(local_store(name, local, run).path)
         with explain_os_errors(f"write to checkpoint.{name}.dir={local.dir}", UserError):
             # Other users can see into a folder such as /dev/shm.
-            Path(store.path).mkdir(mode=0o700, parents=True, exist_ok=True)
-        return store
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                (folder / ".id").symlink_to(uuid.uuid4().hex)
+            return str((folder / ".id").readlink())
 
     levels = []
     for name, local in local_levels(config).items():
-        store = together(lambda name=name, local=local: prepare(name, local))  # type: ignore[misc]
-        folders = gather(f"{host_name()}:{store.path}")
+        folders, store = from_all(partial(prepare, name, local)), local_store(name, local, run)
         first: dict[str, int] = {}
         places = [first.setdefault(folder, process) for process, folder in enumerate(folders)]
         levels.append(Level(name, store, local.every, local.keep, places))

@@ -31,6 +31,7 @@ class _Save(NamedTuple):
     step: int
     began: float
     job: futures.Future
+    is_trusted: bool
 
 
 class Checkpoints:
@@ -41,6 +42,7 @@ class Checkpoints:
 
     Args:
       held: the steps that each level has already.
+      on_shared: called on the primary when a step has reached shared storage.
     """
 
     def __init__(
@@ -50,10 +52,11 @@ class Checkpoints:
         held: dict[str, list[int]],
         retention: Retention,
         config: CheckpointConfig,
+        on_shared: Callable[[], None],
     ) -> None:
         self.levels, self.held, self.retention = levels, held, retention
         self.shared = levels[-1]
-        self._config, self._attempt = config, attempt
+        self._config, self._attempt, self._on_shared = config, attempt, on_shared
         self._writers = {
             level: futures.ThreadPoolExecutor(1, level.name, _give_way) for level in levels
         }
@@ -62,21 +65,30 @@ class Checkpoints:
         self._pulse, self._failures = Pulse(), 0
         self._saved_step: int | None = None
 
-    def save(self, progress: Progress, state: Any, levels: Sequence[Level], must: bool) -> None:
-        """Returns once the state is off the devices. Unless it `must`, a slow level is skipped."""
+    def save(
+        self,
+        progress: Progress,
+        state: Any,
+        levels: Sequence[Level],
+        must: bool,
+        is_trusted: bool = True,
+    ) -> None:
+        """Returns once the state is off the devices.
+
+        Unless it `must`, a slow level is skipped. A state that is not trusted replaces no other.
+        """
         arrays, step = named(state), progress.step
         label, cuts = Label(self._attempt, progress, jax.process_count()), cut(arrays)
         own = cache(partial(copy_off_devices, arrays, cuts))
         neighbours = cache(lambda distance: _swap(own(), cuts, distance))
-        keep_every = self._config.keep_every
         for level in levels:
-            is_kept = level.is_shared and keep_every and step % keep_every == 0
+            is_kept = level.is_shared and self.retention.is_milestone(step)
             if self._settle(level, None if must or is_kept else self._config.slow_seconds):
                 parts = {jax.process_index(): own()}
                 if distance := self._distances[level]:
                     parts[(jax.process_index() - distance) % label.parts] = neighbours(distance)
                 job = self._writers[level].submit(_write, level, step, label, cuts, parts)
-                self._in_flight[level] = _Save(step, time.monotonic(), job)
+                self._in_flight[level] = _Save(step, time.monotonic(), job, is_trusted)
             elif is_primary():
                 message = "step %d is not saved to the %s level, which is still writing step %d"
                 log.warning(message, step, level.name, self._in_flight[level].step)
@@ -109,11 +121,15 @@ class Checkpoints:
         for level in self.levels:
             self._settle(level, None, is_last)
 
-    def finish(self, last_step: int) -> None:
+    def finish(self, last_step: int = -1) -> None:
         """Waits, and frees the hosts' levels if the run's last step has just reached the shared."""
         self.wait()
         for level in self.levels[:-1] if self._saved_step == last_step else ():
             self._tidy(level, partial(self._clear, level))
+        self.close()
+        # On its way out, JAX would take a process that is still deleting for one that is lost.
+        with activity.doing(SAVING):
+            gather(None)
 
     def close(self) -> None:
         """Waits for this process's own writes. It is safe when the others are gone."""
@@ -136,7 +152,7 @@ class Checkpoints:
         if cause:
             self._report(level, save.step, cause, is_last)
         else:
-            self._succeed(level, save.step)
+            self._succeed(level, save)
         return True
 
     def _outcome(self, results: list[str], level: Level, name: object) -> str:
@@ -147,28 +163,34 @@ class Checkpoints:
             """No writer may have seen all the parts, on a file system that caches listings."""
             try:
                 store.commit(name, self._attempt)
-                return "" if (store.path / str(name)).exists() else "process 0 cannot see all parts"
+                return "" if store.has(name) else "process 0 cannot see all parts"
             except OSError as error:
                 return str(error)
 
-        causes = (
-            f"on process {index}: " * (len(results) > 1) + r for index, r in enumerate(results) if r
-        )
+        failures = [(process, cause) for process, cause in enumerate(results) if cause]
+        causes = (f"on process {process}: " * (len(results) > 1) + c for process, c in failures)
         if not (cause := next(causes, "")) and level.is_shared:
             cause = from_primary(commit)
         if cause:
             self._tidy(level, partial(store.discard, name, self._attempt))
         return cause
 
-    def _succeed(self, level: Level, step: int) -> None:
+    def _succeed(self, level: Level, save: _Save) -> None:
         held = self.held[level.name]
-        held.append(step)
+        held.append(save.step)
+
+        def on_primary() -> list[int]:
+            self._on_shared()
+            return self.retention.surplus(held)
+
         if level.is_shared:
-            self._failures, self._saved_step = 0, step
-            surplus = from_primary(lambda: self.retention.surplus(held))
+            self._failures, self._saved_step = 0, save.step
+            surplus = from_primary(on_primary)
         else:
             surplus = held[: -(level.keep or 0)]
-            self._tidy(level, partial(level.store.staging(step, self._attempt).rmtree, True))
+            self._tidy(level, partial(level.store.staging(save.step, self._attempt).rmtree, True))
+        if not save.is_trusted:
+            return
         held[:] = [each for each in held if each not in surplus]
         for each in surplus:
             self._tidy(level, partial(level.store.delete, each, self._attempt))

@@ -1,11 +1,13 @@
 """One process's part of a checkpoint: an Orbax checkpoint of its pieces, and a manifest."""
 
 import asyncio
+import errno
 import json
 import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,6 +27,9 @@ MANIFEST = "manifest.json"
 
 _NAME = re.compile(r"part-(\d+)-of-(\d+)(-copy)?", re.ASCII)
 _BYTES_IN_FLIGHT = 2**28
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, None)
+# TensorStore's errors begin with a status. These say nothing about the data.
+_OF_STORAGE = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "ABORTED", "UNKNOWN")
 
 
 class Progress(NamedTuple):
@@ -47,6 +52,10 @@ class Label(NamedTuple):
 
 class Damaged(RunError):
     """A part is not as it was written."""
+
+
+class Unreadable(Damaged):
+    """Its storage has failed, perhaps only for a moment."""
 
 
 def part_name(number: int, count: int, is_copy: bool = False) -> str:
@@ -86,7 +95,7 @@ def write_part(
         **label.progress._asdict(),
         "part": number,
         "parts": label.parts,
-        "cuts": [each._asdict() for each in distinct],
+        "cuts": [asdict(each) for each in distinct],
         "arrays": {name: distinct[each] for name, each in cuts.items()},
         "pieces": checksums,
     }
@@ -188,6 +197,9 @@ class Part:
         except Exception as error:  # TensorStore raises ValueError for nearly everything.
             if isinstance(error, PermissionError) or "PERMISSION_DENIED" in str(error)[:40]:
                 raise UserError(f"cannot read {self.path}: {brief(error)}") from error
+            is_of_storage = isinstance(error, OSError) and error.errno not in _ABSENT
+            if is_of_storage or str(error).startswith(_OF_STORAGE):
+                raise Unreadable(f"cannot read {self.path}: {brief(error)}") from error
             raise Damaged(f"{self.path} is damaged: {what}: {brief(error)}") from error
 
 

@@ -5,8 +5,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +21,23 @@ Pieces = dict[str, np.ndarray]
 """By `piece_name`."""
 
 
-class Cut(NamedTuple):
+@dataclass(frozen=True)
+class Cut:
     """An array as a grid of equal pieces, which are numbered in row-major order."""
 
     shape: tuple[int, ...]
     dtype: str
     grid: tuple[int, ...]
-    owners: tuple[int, ...]
+    owners: tuple[int, ...] = field(hash=False)
     """The part that has each piece. An array of no size has no pieces."""
+
+    @cached_property
+    def by_owner(self) -> dict[int, list[int]]:
+        """The numbers of each part's pieces."""
+        numbers = defaultdict(list)
+        for number, owner in enumerate(self.owners):
+            numbers[owner].append(number)
+        return dict(numbers)
 
     @property
     def piece_shape(self) -> tuple[int, ...]:
@@ -82,7 +92,8 @@ def cut(arrays: dict[str, jax.Array]) -> dict[str, Cut]:
     cuts = {}
     for name, array in arrays.items():
         like = (array.sharding, array.shape)
-        cuts[name] = _cut(*like, array.dtype.name, next(turns[like]))
+        replicas = len(next(iter(holders(*like).values())))
+        cuts[name] = _cut(*like, array.dtype.name, next(turns[like]) % replicas)
     return cuts
 
 
@@ -100,8 +111,7 @@ def owned(cuts: dict[str, Cut], part: int) -> dict[str, Cut]:
     return {
         piece_name(name, number): each
         for name, each in cuts.items()
-        for number, owner in enumerate(each.owners)
-        if owner == part
+        for number in each.by_owner.get(part, ())
     }
 
 

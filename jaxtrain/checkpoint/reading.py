@@ -13,7 +13,7 @@ from jaxtrain.checkpoint.part import Damaged, Label, Part, cuts_of, part_name
 from jaxtrain.checkpoint.pieces import Box, Cut, box_of, holders, named, piece_name
 from jaxtrain.checkpoint.store import CONSTANTS, Store, parts_in
 from jaxtrain.errors import RunError, UserError
-from jaxtrain.parallel.exchange import pass_on
+from jaxtrain.parallel.exchange import pass_on, route
 
 
 class Location(NamedTuple):
@@ -102,7 +102,10 @@ class Checkpoint:
         cut, process = self.cuts[name], jax.process_index()
         received: dict[int, np.ndarray] = {}
         for distance, by_sender in self._transfers(cut, sharding).items():
-            outgoing = [self._piece(name, number) for number in by_sender.get(process, ())]
+            outgoing = [
+                received[number] if number in received else self._piece(name, number)
+                for number in by_sender.get(process, ())
+            ]
             expected = by_sender.get((process - distance) % jax.process_count(), ())
             incoming = {number: cut.empty_piece() for number in expected}
             longest = max(map(len, by_sender.values())) * cut.piece_bytes
@@ -117,9 +120,9 @@ class Checkpoint:
             for number, _ in cut.overlapping(box):
                 where = self._locations[cut.owners[number]]
                 if where.readers is not None:
-                    sender = where.server(cut.owners[number])
-                    far = (p for p in processes if p not in where.readers)
-                    needs |= {((p - sender) % jax.process_count(), sender, number) for p in far}
+                    far = set(processes).difference(where.readers)
+                    hops = route(where.server(cut.owners[number]), far, jax.process_count())
+                    needs |= {(distance, sender, number) for distance, sender in hops}
         plan: dict[int, dict[int, list[int]]] = {}
         for distance, sender, number in sorted(needs):
             plan.setdefault(distance, {}).setdefault(sender, []).append(number)

@@ -10,10 +10,10 @@ import jax
 from etils import epath
 
 from jaxtrain.checkpoint.levels import SHARED, Level
-from jaxtrain.checkpoint.part import Damaged, Label, Part, Progress
+from jaxtrain.checkpoint.part import Damaged, Label, Part, Progress, Unreadable
 from jaxtrain.checkpoint.reading import Checkpoint, Location
 from jaxtrain.checkpoint.store import is_complete, parts_in
-from jaxtrain.errors import UserError
+from jaxtrain.errors import RunError, UserError
 from jaxtrain.files import explain_os_errors
 from jaxtrain.parallel.hosts import broadcast, from_all, is_primary
 
@@ -63,8 +63,8 @@ class Recovery:
         )
         if shared and not self._label:
             raise UserError(
-                f"{shared[0]}. No other checkpoint is whole; put this one right, or move "
-                f"{levels[-1].store.path} away to start again"
+                f"{shared[0]}. No other checkpoint is whole; put this one right, or set another "
+                "run.dir to start again"
             )
 
     def tidy(self, attempt: str) -> tuple[Checkpoint | None, dict[str, list[int]]]:
@@ -104,8 +104,14 @@ class Recovery:
     def _search(self) -> tuple[Label | None, list[_Found]]:
         for step in sorted(set().union(*self._steps), reverse=True):
             for label, copies in self._survey(step).items():
+                folders = {part.folder for some in copies.values() for part in some}
                 if parts := self._verify([copies[number] for number in range(label.parts)]):
                     return label, parts
+                if (shared := _Folder(len(self._levels) - 1, 0, step)) in folders - {
+                    *self._damaged
+                }:
+                    path = self._levels[shared.level].store.path
+                    raise RunError(f"not every process sees step {step} in {path}; check its mount")
                 if is_primary():
                     log.warning("step %d is not whole on any mix of levels", step)
         return None, []
@@ -118,12 +124,11 @@ class Recovery:
             folder = _Folder(*where)
             if isinstance(facts, str):
                 self._damaged.setdefault(folder, facts)
-            elif is_current(
-                self._attempts, label := Label(facts[0], Progress(*facts[1]), facts[2])
-            ):
-                groups.setdefault(label, defaultdict(list))[number].append(
-                    _Found(folder, name, path)
-                )
+                continue
+            label = Label(facts[0], Progress(*facts[1]), facts[2])
+            if is_current(self._attempts, label):
+                copies = groups.setdefault(label, defaultdict(list))
+                copies[number].append(_Found(folder, name, path))
             elif self._levels[folder.level].is_shared and not self._knows(label):
                 raise UserError(
                     f"{path} was saved by another run; move that checkpoint away, and to go on "
@@ -144,7 +149,7 @@ class Recovery:
                         if facts.progress.step != step:
                             facts = f"{found.path} is of step {facts.progress.step}"
                     except Damaged as error:
-                        facts = str(error)
+                        facts = self._fault(folder, error)
                     reports.append((folder, name, number, found.path, facts))
             if level.is_shared and is_primary() and path.exists() and not is_complete(path):
                 reports.append((folder, "~", 0, "", f"{path} is damaged: it lacks a part"))
@@ -160,7 +165,7 @@ class Recovery:
                     try:
                         Part(epath.Path(found.path)).verify()
                     except Damaged as error:
-                        faults.append((number, str(error)))
+                        faults.append((number, self._fault(found.folder, error)))
             return faults
 
         unchecked = list(range(len(copies)))
@@ -172,6 +177,12 @@ class Recovery:
                 self._damaged.setdefault(copies[number].pop(0).folder, why)
             unchecked = [number for number, _ in faults]
         return None
+
+    def _fault(self, folder: _Folder, error: Damaged) -> str:
+        """A host's failing disk has stand-ins. Shared storage is to be waited for."""
+        if isinstance(error, Unreadable) and self._levels[folder.level].is_shared:
+            raise RunError(f"{error}; if that persists, move step {folder.step} away") from error
+        return str(error)
 
     def _clear(self, resumed: int, attempt: str) -> list[tuple[_Folder, str]]:
         moves = []

@@ -31,12 +31,15 @@ class Retention:
                 f"{suggest(best.metric, [key for key in row if key != 'step'])}"
             )
 
+    def is_milestone(self, step: int) -> bool:
+        every = self._config.keep_every
+        return every is not None and step % every == 0
+
     def surplus(self, steps: Sequence[int]) -> list[int]:
         """Those of `steps`, which are in order, that no rule keeps."""
         config, best = self._config, self._config.keep_best
         kept = set(steps[-(config.keep or 0) :])
-        if config.keep_every:
-            kept |= {step for step in steps if step % config.keep_every == 0}
+        kept |= set(filter(self.is_milestone, steps))
         if best and not self._scores:
             if len(kept) < len(steps):
                 log.warning("no checkpoint is deleted until %s has been logged", best.metric)

@@ -13,6 +13,7 @@ from jaxtrain.files import rename_durably, sync, sync_tree, user_path
 CONSTANTS = "constants"
 """Lies beside the steps, and is laid out as they are."""
 
+_COMMITTED = "committed"
 _STEP = re.compile(r"0|[1-9][0-9]*")
 _UNFINISHED = re.compile(rf"([0-9]+|{CONSTANTS})\.(partial|deleted)-\w+")
 _SET_ASIDE = re.compile(r"[0-9]+\.(damaged|abandoned)-[0-9]+")
@@ -28,11 +29,20 @@ class Store:
 
     @property
     def can_rename(self) -> bool:
-        """An object store renames by copying, so there everything is written in place."""
+        """An object store renames by copying, so there a file marks a step as committed."""
         return "://" not in str(self.path)
 
+    def has(self, name: object) -> bool:
+        path = self.path / str(name)
+        return (path if self.can_rename else path / _COMMITTED).exists()
+
+    def entries(self) -> list[str]:
+        """The names that are, or could be taken for, a step or the constants."""
+        return [name for name in _names(self.path) if name == CONSTANTS or _STEP.fullmatch(name)]
+
     def steps(self) -> list[int]:
-        return sorted(int(name) for name in _names(self.path) if _STEP.fullmatch(name))
+        steps = sorted(int(name) for name in self.entries() if name != CONSTANTS)
+        return steps if self.can_rename else list(filter(self.has, steps))
 
     def aside(self) -> list[str]:
         return sorted(name for name in _names(self.path) if _SET_ASIDE.fullmatch(name))
@@ -52,9 +62,13 @@ class Store:
     def commit(self, name: object, attempt: str) -> None:
         """Gives a checkpoint its name, if all its parts are there. Any process may try."""
         staging = self.staging(name, attempt)
-        if self.can_rename and is_complete(staging):
-            with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
+            if not is_complete(staging):
+                return
+            if self.can_rename:
                 rename_durably(staging, self.path / str(name))
+            else:
+                (staging / _COMMITTED).touch()
 
     def set_aside(self, step: int, why: str) -> epath.Path:
         """Nothing ever deletes what is set aside."""
@@ -69,6 +83,8 @@ class Store:
         with suppress(FileNotFoundError):
             if self.can_rename:
                 path = path.rename(self.path / f"{name}.deleted-{attempt}")
+            else:
+                (path / _COMMITTED).unlink(missing_ok=True)
             path.rmtree(missing_ok=True)
 
     def discard(self, name: object, attempt: str) -> None:
@@ -78,6 +94,10 @@ class Store:
 
     def sweep(self, commits: bool = False) -> None:
         """Removes what was left unfinished, unless it `commits` one that lacks only its name."""
+        for name in () if self.can_rename else self.entries():
+            self.commit(name, "")
+            if not self.has(name):
+                self.delete(name, "")
         for name in _names(self.path):
             if match := _UNFINISHED.fullmatch(name):
                 if commits and match[2] == "partial" and not (self.path / match[1]).exists():

@@ -1,6 +1,6 @@
 """Moves data between hosts, over the devices' links. All processes call, from the main thread."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 
 import jax
@@ -60,6 +60,20 @@ def pass_on(
         for lane, data in arrived:
             for part, place in _overlaps(incoming, start + (lane.start or 0), width):
                 part[:] = data[place]
+
+
+def route(source: int, targets: Iterable[int], count: int) -> set[tuple[int, int]]:
+    """The distance and the sender of each hop that takes something from one process to others.
+
+    Distances are powers of two, to be taken in rising order. So however many of `count` processes
+    want it, there are few rounds, and few programs to compile.
+    """
+    hops = set()
+    for target in targets:
+        offset = (target - source) % count
+        for distance in (1 << bit for bit in range(offset.bit_length()) if offset >> bit & 1):
+            hops.add((distance, (source + offset % distance) % count))
+    return hops
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

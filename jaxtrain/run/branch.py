@@ -47,7 +47,9 @@ def open_branch(name: str, config: Config, data_digest: str) -> Branch:
     check_tokenizer(config.data, Repository(str(source.run.assets)))
     progress = together(lambda: source.checkpoint.label.progress)
     if record["data"] == data_digest and not any(k.startswith(OF_THE_ORDER) for k in changed):
-        past = [each for each in record["rollbacks"] if each["position"] < progress.examples]
+        past = list(record["rollbacks"])
+        while past and past[-1]["position"] >= progress.examples:
+            past.pop()
         return Branch(source, progress, [each | {"inherited": True} for each in past])
     log.info("The data or its order is not that of %s, so it starts from its beginning", name)
     return Branch(source, progress._replace(examples=0), [])

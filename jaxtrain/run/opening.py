@@ -9,13 +9,14 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import jax
+from etils import epath
 
 from jaxtrain.build import check_layout
 from jaxtrain.checkpoint.part import Progress
 from jaxtrain.config import Config
 from jaxtrain.config.schema import amend
 from jaxtrain.data.corpus import Corpus, prepare
-from jaxtrain.errors import RunError, Stopped, UserError
+from jaxtrain.errors import RolledBack, RunError, Stopped, UserError
 from jaxtrain.files import cache_dir
 from jaxtrain.fitting import check_tokenizer, fit_vocabulary
 from jaxtrain.folder import RunFolder, changes
@@ -82,16 +83,21 @@ def open_run(config: Config) -> Iterator[Run]:
         settled = amend(config, "train", **train, microbatches=layout.train.microbatches)
         settled = settled.model_copy(update={"mesh": layout.mesh})
         parts = (corpus, folder, history, start, checkpoints, signals, timesheet, examples)
-        yield Run(settled, mesh, start.progress, *parts)
-        checkpoints.finish(steps)
+        try:
+            yield Run(settled, mesh, start.progress, *parts)
+        except (RolledBack, Stopped):
+            checkpoints.finish()
+            raise
+        checkpoints.finish(last_step=steps)
 
 
 def _take_folder(folder: RunFolder, config: Config, data_digest: str) -> dict[str, Any]:
     """Its record, which is written if the run is new."""
     record = hosts.from_primary(lambda: folder.check(config, data_digest))
-    _check_shared(folder)
+    _check_shared("run.dir", epath.Path(folder.path))
     if name := config.checkpoint.dir:
         hosts.from_primary(lambda: folder.claim_store(name))
+        _check_shared("checkpoint.dir", folder.store(name).path)
     if not record:
         record = {"data": data_digest, "changes": [], "attempts": [], "rollbacks": []}
         record["config"] = config.model_dump()
@@ -114,7 +120,8 @@ def _what_is_left(config: Config, rows: int, skipped: int, progress: Progress) -
     train = config.train
     if train.epochs is not None:
         end, key = max(1, round(train.epochs * rows)), f"train.epochs={train.epochs:g}"
-        end -= skipped
+        # A rollback near the end may have skipped the padding of the last batch too.
+        end = max(end - skipped, min(end, progress.examples))
     else:
         end = progress.examples + ((train.steps or 0) - progress.step) * train.batch_size
         key = f"train.steps={train.steps}"
@@ -161,17 +168,17 @@ def _attention(config: Config, calls: list[Call], record: dict[str, Any]) -> dic
         raise RunError(f"{error}; name a back end with train.attention") from error
 
 
-def _check_shared(folder: RunFolder) -> None:
+def _check_shared(key: str, folder: epath.Path) -> None:
     """A host that wrote its shards to a disk of its own would leave checkpoints with holes."""
     if jax.process_count() == 1:
         return
-    probe = folder.path / hosts.from_primary(lambda: f".probe-{uuid.uuid4().hex}")
+    probe = folder / hosts.from_primary(lambda: f".probe-{uuid.uuid4().hex}")
 
     def wait_for_probe() -> None:
         deadline = time.monotonic() + _SHARED_FOLDER_SECONDS
         while not probe.exists():
             if time.monotonic() > deadline:
-                raise UserError(f"run.dir={folder.path} must be on storage that all hosts share")
+                raise UserError(f"{key}={folder} must be on storage that all hosts share")
             time.sleep(0.5)
 
     hosts.from_primary(probe.touch)

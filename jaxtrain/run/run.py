@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import jax
@@ -34,6 +33,7 @@ from jaxtrain.monitor.mirrors import Mirrors
 from jaxtrain.monitor.peak import peak_tflops
 from jaxtrain.parallel.hosts import check_same, from_primary, is_primary, together
 from jaxtrain.run.history import History
+from jaxtrain.run.rollback import Rollback
 from jaxtrain.run.start import Start
 from jaxtrain.train.divergence import WINDOW, Divergence
 from jaxtrain.train.hooks import Evaluate, Log, Profile
@@ -146,31 +146,11 @@ class Run:
 
         config, last = self.config, self.config.train.steps or 0
         most, earlier = config.train.max_skipped_steps, from_primary(recent_losses)
-        divergence = Divergence(most, config.rollback, last, earlier, self._roll_back)
+        give_up = Rollback(config, self._history, self._checkpoints, self.progress)
+        divergence = Divergence(most, config.rollback, last, earlier, give_up)
         is_first = not self._start.is_resumed
         save = Save(self._checkpoints, last, divergence, self._signals, before_saving, is_first)
         return [divergence, save]
-
-    def _roll_back(self, first: int, last: int, reason: str) -> None:
-        """Raises `RolledBack`, unless the run has done so too often, or has nowhere to go."""
-        self._checkpoints.wait(is_last=False)
-        config, oldest = self.config, min(chain(*self._checkpoints.held.values()), default=0)
-        assert config.rollback is not None
-        count = sum("inherited" not in each for each in self._history.record["rollbacks"])
-        if count < config.rollback.limit and oldest < first:
-            target = max(first - 1 - config.rollback.margin, oldest)
-            start, stop = (
-                self.progress.examples + (step - self.progress.step) * config.train.batch_size
-                for step in (target, last)
-            )
-            skipped = range(max(start, 0), min(stop, self._examples.stop))
-            raise self._history.roll_back(target, skipped, reason)
-        if is_primary():
-            is_spent = count >= config.rollback.limit
-            why = (
-                f"rollback.limit={count} is reached" if is_spent else "no checkpoint is old enough"
-            )
-            log.warning("the run cannot roll back: %s", why)
 
     def _first_state(self, step: Step) -> TrainState:
         model, weights, source = self.config.model, {}, None

@@ -33,6 +33,11 @@ class Start:
             self._recovery = Recovery(self._levels, record["attempts"])
         self.is_resumed = self._recovery.progress is not None
         self.progress = self._recovery.progress or Progress()
+        if record.get("has_saved") and not self.is_resumed:
+            raise UserError(
+                f"this run has saved checkpoints, and none is in {self._store.path}; put them "
+                f"back or set checkpoint.dir, or delete {folder.path} to start again"
+            )
         self._checkpoint: Checkpoint | None = None
         self._branch: Branch | None = None
         if config.run.start_from and not self.is_resumed:
@@ -52,8 +57,8 @@ class Start:
         if not (is_finished and self._recovery.is_on_shared):
             history.begin(step if self.is_resumed else 0)
         self._checkpoint, held = self._recovery.tidy(history.attempt)
-        config = self._config.checkpoint
-        return Checkpoints(self._levels, history.attempt, held, self._retention, config)
+        rules = (self._retention, self._config.checkpoint)
+        return Checkpoints(self._levels, history.attempt, held, *rules, history.note_saved)
 
     def restore(self, shapes: TrainState, is_finished: bool) -> TrainState:
         step, (changing, constants) = self.progress.step, shapes.parts()

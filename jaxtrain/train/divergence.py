@@ -1,4 +1,4 @@
-"""Notices that a run has diverged, and stops it or has it roll back."""
+"""Notices that a run has diverged."""
 
 import logging
 import statistics
@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from jaxtrain.errors import RunError
 from jaxtrain.monitor.metrics import Row
 from jaxtrain.parallel.hosts import is_primary
 from jaxtrain.section import Count, Natural, Positive, Section
@@ -35,7 +34,7 @@ class Divergence(Hook):
 
     Args:
       earlier: the last rows before this attempt, so that a resume decides as an unbroken run does.
-      roll_back: takes the first and the last bad step, and the reason. It raises if it can do so.
+      end: takes the first and the last bad step, and the reason, and raises.
     """
 
     def __init__(
@@ -44,10 +43,10 @@ class Divergence(Hook):
         rollback: RollbackConfig | None,
         last_step: int,
         earlier: Iterable[Row],
-        roll_back: Callable[[int, int, str], None],
+        end: Callable[[int, int, str], NoReturn],
     ) -> None:
         self._most_skipped, self._rollback = max_skipped_steps, rollback
-        self._last_step, self._roll_back = last_step, roll_back
+        self._last_step, self._end = last_step, end
         self._losses: deque[float] = deque(maxlen=WINDOW)
         self._skipped = self._spikes = self._bad = 0
         for row in earlier:
@@ -76,14 +75,7 @@ class Divergence(Hook):
             log.warning("step %d was skipped: its loss or gradient is not finite", step)
 
     def give_up(self, step: int, reason: str) -> NoReturn:
-        first = step - max(self._bad - 1, 0)
-        if self._rollback:
-            self._roll_back(first, step, reason)
-        advice = "" if self._rollback else "set rollback={} to skip that data, or "
-        raise RunError(
-            f"{reason}; {advice}lower optimizer.lr, and move away any checkpoint from step "
-            f"{max(first - 1, 1)} on, so that the run resumes from before it diverged"
-        )
+        self._end(step - max(self._bad - 1, 0), step, reason)
 
     def _count(self, row: Row) -> None:
         if row["skipped"]:

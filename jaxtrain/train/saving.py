@@ -97,6 +97,8 @@ class Save(Hook):
         elif not self.divergence.is_suspect:
             self._save(state, progress, [level for level in levels if level in self._owed])
             self._owed.clear()
+        elif self.checkpoints.retention.is_milestone(step):
+            self._save(state, progress, [self.checkpoints.shared])
 
     def _save(
         self, state: TrainState, progress: Progress, levels: list[Level], must: bool = False
@@ -109,7 +111,8 @@ class Save(Hook):
                 reason = f"the state at step {progress.step} is not finite, and was not saved"
                 self.divergence.give_up(progress.step, reason)
             self.before()
-            self.checkpoints.save(progress, changing, levels, must)
+            is_trusted = not self.divergence.is_suspect
+            self.checkpoints.save(progress, changing, levels, must, is_trusted)
 
 
 @jax.jit

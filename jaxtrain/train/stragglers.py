@@ -6,6 +6,7 @@ its host does between steps, and a matmul on each of its devices.
 
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -42,7 +43,8 @@ class Stragglers(Hook):
     def visit(self, state: TrainState, progress: Progress) -> None:
         """A process is reported when it has been slow twice in a row."""
         step, host = self._lap() / (progress.step - self._step)
-        self._step, devices = progress.step, [_probe(device) for device in jax.local_devices()]
+        with ThreadPoolExecutor(jax.local_device_count()) as pool:
+            self._step, devices = progress.step, list(pool.map(_probe, jax.local_devices()))
         timings = gather({"name": host_name(), "step": step, "host": host, "devices": devices})
         found = find_stragglers(timings)
         confirmed, self._suspects = found.keys() & self._suspects, set(found)
@@ -81,7 +83,7 @@ def find_stragglers(timings: list[dict[str, Any]]) -> dict[tuple[int, str], str]
 
 def _probe(device: Any) -> float:
     """The best of several times, which leaves out the compilation and passing noise."""
-    size, dtype = (64, jnp.float32) if device.platform == "cpu" else (4096, jnp.bfloat16)
+    size, dtype = (64, jnp.float32) if device.platform == "cpu" else (4096, jnp.float16)
     matrix, times = jnp.ones((size, size), dtype, device=device), []
     for _ in range(3):
         began = time.perf_counter()

@@ -40,7 +40,8 @@ class Storage:
         self.attempts.append({"id": name, "step": (recovery.progress or Progress()).step})
         self.resumed, held = recovery.tidy(name)
         self.origin = recovery.describe()
-        checkpoints = Checkpoints(self.levels, name, held, Retention(self.config), self.config)
+        rules = (Retention(self.config), self.config)
+        checkpoints = Checkpoints(self.levels, name, held, *rules, lambda: None)
         try:
             yield checkpoints
             checkpoints.wait()
@@ -68,7 +69,7 @@ class Storage:
             return step
 
     def names(self, level):
-        return sorted(path.name for path in self.level[level].store.path.iterdir())
+        return sorted(path.name for path in self.level[level].store.path.glob("[!.]*"))
 
 
 def files_in(folder):
@@ -80,6 +81,13 @@ def flip(path, share=0.5, bit=0):
     data = bytearray(path.read_bytes())
     data[int(len(data) * share)] ^= 1 << bit
     path.write_bytes(data)
+
+
+def spoil(folder):
+    """Flips bits all over the data files, some of whose bytes are never read."""
+    for path in filter(lambda path: path.parent.name == "d", files_in(folder)):
+        for share in (0.2, 0.4, 0.6, 0.8):
+            flip(path, share)
 
 
 def cut(path):

@@ -26,7 +26,7 @@ def test_harm_to_any_file_gives_the_right_bits_and_deletes_nothing(tmp_path, lev
     storage = Storage(tmp_path)
     storage.save(1, 2, to=[level])
     root, attempts, fell_back = folder_of(storage, level), list(storage.attempts), set()
-    shutil.copytree(root, tmp_path / "sound")
+    shutil.copytree(root, tmp_path / "sound", symlinks=True)
     files = files_in(root / "2")
     for file in files:
         harm(file)
@@ -37,7 +37,7 @@ def test_harm_to_any_file_gives_the_right_bits_and_deletes_nothing(tmp_path, lev
             assert f"set aside as {root / '2.damaged-1'}" in caplog.text
         assert len(files_in(root)) == left
         shutil.rmtree(root)
-        shutil.copytree(tmp_path / "sound", root)
+        shutil.copytree(tmp_path / "sound", root, symlinks=True)
         storage.attempts = list(attempts)
     assert {files[0], root / "2/part-0-of-1/manifest.json"} <= fell_back
 
@@ -74,6 +74,33 @@ def test_with_nothing_whole_left_the_run_is_refused_and_does_not_start_again(tmp
     shutil.rmtree(tmp_path / "shared/1/part-0-of-1")
     with pytest.raises(UserError, match=r"lacks a part\. No other checkpoint is whole"):
         storage.restore()
+
+
+def test_shared_storage_that_fails_for_a_moment_is_not_taken_for_damage(tmp_path, monkeypatch):
+    def fail(*arguments, **options):
+        raise ValueError("UNAVAILABLE: try again")
+
+    storage = Storage(tmp_path)
+    storage.save(1, 2)
+    with monkeypatch.context() as patch:
+        patch.setattr("tensorstore.open", fail)
+        with pytest.raises(RunError, match="cannot read") as failure:
+            storage.restore()
+    assert (failure.value.exit_code, storage.restore()) == (1, 2)
+
+
+def test_a_save_survives_being_committed_by_another_process_the_moment_it_can(
+    tmp_path, monkeypatch
+):
+    def replace(old, new, replace=Path.replace):
+        done = replace(old, new)
+        if ".partial-" in done.parent.name:
+            replace(done.parent, tmp_path / "shared/1")
+        return done
+
+    monkeypatch.setattr(Path, "replace", replace)
+    (storage := Storage(tmp_path)).save(1)
+    assert storage.restore() == 1
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from jaxtrain.checkpoint.part import Progress
 from jaxtrain.checkpoint.reading import Checkpoint
 from jaxtrain.checkpoint.retention import Retention
 from jaxtrain.checkpoint.store import Store
+from jaxtrain.parallel.exchange import route
 from tests.support.storage import LEVELS, Storage, values
 
 LAYOUTS = [((8, 1), P("a")), ((2, 4), P("b", "a")), ((3, 2), P("a", "b")), ((2, 2), P(None, "b"))]
@@ -144,8 +145,10 @@ def test_storage_that_cannot_rename_is_written_in_place(tmp_path, monkeypatch):
     storage = Storage(tmp_path, keep=2)
     storage.save(1, 2, 3)
     assert (storage.names("shared"), storage.restore()) == (["2", "3"], 3)
+    for step in (2, 3):
+        (tmp_path / f"shared/{step}/committed").unlink()
     (tmp_path / "shared/3/part-0-of-1/manifest.json").unlink()
-    assert storage.restore() == 2
+    assert (storage.restore(), storage.names("shared")) == (2, ["2"])
 
 
 @pytest.mark.parametrize(
@@ -178,6 +181,19 @@ def test_a_misspelt_metric_is_refused_at_the_first_evaluation():
 )
 def test_a_copy_goes_to_another_host(places, distance):
     assert neighbour_distance(places) == distance
+
+
+@pytest.mark.parametrize("count", [2, 7, 1000])
+def test_a_piece_reaches_any_processes_in_few_rounds(count):
+    rng = np.random.default_rng(count)
+    for share in (0.1, 0.5, 1):
+        source, targets = int(rng.integers(count)), np.flatnonzero(rng.random(count) <= share)
+        hops, has_it = route(source, targets.tolist(), count), {source}
+        for distance in (rounds := sorted({distance for distance, _ in hops})):
+            senders = {sender for length, sender in hops if length == distance}
+            assert senders <= has_it
+            has_it |= {(sender + distance) % count for sender in senders}
+        assert {*targets} <= has_it and len(rounds) <= 10 and len(hops) < count
 
 
 def test_a_local_folder_is_private_and_its_variables_must_be_set(tmp_path, monkeypatch):

@@ -74,7 +74,7 @@ def test_a_wiped_host_is_restored_from_its_neighbour_at_the_newest_step(tmp_path
     tiny.finish(start(tmp_path, crash_after(14), processes=4), code=1)
     shutil.rmtree(tmp_path / "host2")
     (part,) = tmp_path.glob("host0/memory/*/14/part-0-of-4")
-    storage.flip(storage.files_in(part)[0])
+    storage.spoil(part)
     output = tiny.finish(start(tmp_path, "", processes=4))[0]
     assert "Resuming from step 14 (memory, with 2 part(s) from neighbours)" in output
     assert f"{part} is damaged" in output
@@ -106,6 +106,14 @@ def test_parts_from_memory_disk_and_shared_storage_make_one_checkpoint(tmp_path,
     names = sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir())
     assert names == ["16", "24", "8", "8.damaged-1"]
     np.testing.assert_allclose(tiny.metric(tmp_path / "run", "loss"), unbroken, rtol=0, atol=1e-4)
+
+
+def test_a_host_that_cannot_see_shared_storage_is_refused(tmp_path):
+    code = "import jaxtrain.run.opening as o; o._SHARED_FOLDER_SECONDS = 1\n"
+    code += f"import os; os.environ['HOME'] = '{tmp_path}/' + os.environ['JAX_PROCESS_ID']\n"
+    arguments = ["", tiny.CONFIG, *tiny.run_settings(tmp_path), "checkpoint.dir=~/big"]
+    for output in tiny.finish(tiny.launch(["-c", code + RECIPE, *arguments], 2), code=2):
+        assert re.search("checkpoint.dir=.* must be on storage that all hosts share", output)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -35,11 +35,11 @@ def names(folder):
 
 
 class Signal(jaxtrain.Hook):
-    def __init__(self, number):
-        self.number = number
+    def __init__(self, number, step=1):
+        self.number, self.step = number, step
 
     def record(self, row):
-        if row["step"] == 1:
+        if row["step"] == self.step:
             os.kill(os.getpid(), self.number)
 
 
@@ -68,7 +68,7 @@ def test_damage_is_listed_then_set_aside_and_the_run_ends_with_the_same_bits(
 
     assert {("shared", "4", "ok"), ("memory", "6", "ok")} <= set(listed())
     for step in (tmp_path / "shm").glob("*/[0-9]"):
-        storage.flip(storage.files_in(step)[0])
+        storage.spoil(step)
     assert ("memory", "6", "damaged") in listed(code=1)
     assert ("memory", "6", "unverified") in listed("--no-verify")
     jax.tree.map(np.testing.assert_array_equal, train(settings), unbroken[1])
@@ -76,7 +76,7 @@ def test_damage_is_listed_then_set_aside_and_the_run_ends_with_the_same_bits(
     assert ("memory", "6.damaged-1", "set aside") in listed()
     assert not list((tmp_path / "shm").glob("*/[0-9]")), "a finished run keeps the host's memory"
 
-    storage.cut(storage.files_in(run / "checkpoints/8")[0])
+    storage.spoil(run / "checkpoints/8")
     code, _, errors = command("eval", run)
     assert code == 1 and "is damaged: params/" in errors and "Name another step" in errors
 
@@ -120,6 +120,20 @@ def test_checkpoints_elsewhere_belong_to_one_run_and_are_not_left_behind(tmp_pat
         train([*tiny.run_settings(tmp_path, "other"), *COMMON, place])
     with pytest.raises(UserError, match=r"or leave checkpoint\.dir as it was"):
         train([*tiny.run_settings(tmp_path), *COMMON])
+    (tmp_path / "big").rename(tmp_path / "unmounted")
+    with pytest.raises(UserError, match="has saved checkpoints, and none is in"):
+        train([*tiny.run_settings(tmp_path), *COMMON, place])
+    with jaxtrain.open_run(
+        tiny.config(*tiny.run_settings(tmp_path), *COMMON, f"checkpoint.dir={tmp_path}/unmounted")
+    ) as run:
+        assert run.progress.step == 8
+
+
+@pytest.mark.parametrize("name", ["constants", "2024"])
+def test_a_users_folder_is_not_taken_for_a_checkpoint(tmp_path, name):
+    (tmp_path / "mine" / name).mkdir(parents=True)
+    with pytest.raises(UserError, match=f"holds {name}, which this run did not write"):
+        train([*tiny.run_settings(tmp_path), f"checkpoint.dir={tmp_path / 'mine'}"])
 
 
 def test_a_branch_goes_on_as_its_source_did_and_then_needs_it_no_more(unbroken, tmp_path):
@@ -196,14 +210,34 @@ def test_a_run_rolls_back_and_ends_as_one_that_never_had_that_data(tmp_path, poi
 def test_rollbacks_are_bounded_and_a_lone_bad_step_is_counted(tmp_path, poison, capsys):
     settings = [*tiny.run_settings(tmp_path), "train.max_skipped_steps=1", "rollback.limit=1"]
     poison.harm, poison.batches = HARMS["not finite"], set(range(3, 100))
-    with pytest.raises(RolledBack, match="goes back to step 0, and skips the 32 examples"):
+    with pytest.raises(RolledBack, match="goes back to step 0, and will skip the 32 examples"):
         train(settings)
-    with pytest.raises(RunError, match=r"lower optimizer\.lr") as failure:
-        train(settings)
-    assert failure.value.exit_code == 1
+    for code in (1, 2):
+        with pytest.raises(RunError, match=r"lower optimizer\.lr") as failure:
+            train(settings)
+        assert failure.value.exit_code == code
     poison.batches = {7}
     builtin.train(tiny.config(*settings))
     assert "1 step(s) skipped" in capsys.readouterr().out
+
+
+def test_bad_steps_are_saved_for_a_milestone_or_a_stop_and_push_out_no_good_one(tmp_path, poison):
+    rules = ("checkpoint.every=2", "checkpoint.keep=1", "checkpoint.keep_every=4")
+    poison.harm, poison.batches = HARMS["not finite"], set(range(3, 9))
+    with pytest.raises(Stopped, match="after saving step 6"):
+        train([*tiny.run_settings(tmp_path), *rules], Signal(signal.SIGTERM, step=5))
+    assert names(tmp_path / "run/checkpoints") == ["2", "4", "6"]
+
+
+def test_a_branch_skips_what_its_source_had_skipped(unbroken, tmp_path):
+    shutil.copytree(unbroken[0], tmp_path / "source")
+    record = json.loads((tmp_path / "source/run.json").read_text())
+    skips = [(40, 16), (8, 24), (32, 8)]
+    record["rollbacks"] = [{"position": position, "count": count} for position, count in skips]
+    (tmp_path / "source/run.json").write_text(json.dumps(record))
+    start = f"run.start_from={tmp_path / 'source/checkpoints/4'}"
+    with jaxtrain.open_run(tiny.config(*tiny.run_settings(tmp_path), *COMMON, start)) as run:
+        assert run._history.in_data(run.progress.examples) == 32 + 24 + 16
 
 
 def test_a_state_that_is_not_finite_is_never_saved(tmp_path):
