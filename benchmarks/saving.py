@@ -84,6 +84,7 @@ def compare(config: Any, folder: Path, rounds: int) -> None:
             path = folder / f"run/checkpoints/{number}"
             results["jaxtrain"].append(trial.measure(partial(save_ours, number), path))
             ours.checkpoints.wait()
+        ours.checkpoints.finish(last_step=rounds + 1)
 
     medians = {
         name: {key: statistics.median(row[key] for row in rows[1:]) for key in rows[0]}
