@@ -186,9 +186,13 @@ def test_a_disk_that_is_really_full_loses_no_checkpoint(tmp_path, level):
     if level != "shared":
         rules = f"{{every: null, {level}: {{dir: '{small}', every: 4, keep: 1}}}}"
     settings = [tiny.CONFIG, *tiny.run_settings(tmp_path), *COMMON, f"checkpoint={rules}"]
-    fill = f"if step == 7: time.sleep(2); os.system('cat /dev/zero > {small}/other')\n"
+    fill = f"""if step == 7:
+    import glob
+    while not glob.glob('{small}/**/4/part-0-of-1', recursive=True): time.sleep(0.01)
+    os.system('cat /dev/zero > {small}/other')
+"""
     script = f"""
-        mount -t tmpfs -o size=2m tmpfs {small} && python=$1 recipe=$2 fault=$3 && shift 3
+        mount -t tmpfs -o size=16m tmpfs {small} && python=$1 recipe=$2 fault=$3 && shift 3
         "$python" -c "$recipe" "$fault" "$@"
         rm {small}/other && "$python" -c "$recipe" "" "$@"
     """
