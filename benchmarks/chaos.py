@@ -171,7 +171,7 @@ class Launched:
 
 
 def trial(folder: Path, processes: int, kills: int, rng: random.Random) -> dict:
-    prepare(folder, steps := STEPS_FOR_A_KILL * kills)
+    prepare(folder, steps := STEPS_FOR_A_KILL * max(kills, 8))
     with closing(Launched(folder / "unbroken", processes)) as run:
         expected = run.finish()
     rounds = (rng.sample(PHASES, len(PHASES)) for _ in range(kills))

@@ -49,8 +49,8 @@ def start(folder, fault, *more, processes=2, devices=1):
 
 
 def crash_after(step):
-    """An error on all processes, which lets the saves in flight end."""
-    return f"if step > {step}: raise jaxtrain.RunError('planned')"
+    """An error on all processes, once the saves in flight have ended."""
+    return f"if step > {step}: run._checkpoints.wait(False); raise jaxtrain.RunError('planned')"
 
 
 def outputs_of(processes):
@@ -132,7 +132,9 @@ def test_a_level_that_is_slow_on_one_process_is_skipped_by_all(tmp_path):
         while "/disk/" in str(path) and not os.environ.get("IS_FREE"): time.sleep(0.01)
         write(path, *rest)
     manager.write_part = slowly
-if step == 13: os.environ["IS_FREE"] = "1"; time.sleep(2); raise jaxtrain.RunError("planned")"""
+if step == 13: os.environ["IS_FREE"] = "1"
+"""
+    fault += crash_after(12)
     output = tiny.finish(start(tmp_path, fault, "checkpoint.slow_seconds=0"), code=1)[0]
     assert "step 12 is not saved to the disk level, which is still writing step 4" in output
     assert [path.name for path in tmp_path.glob("host*/disk/*/[0-9]")] == ["4", "4"]
