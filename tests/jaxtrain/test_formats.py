@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import jaxtrain
+from jaxtrain.data.corpus import prepare
 from tests.support import tiny
 
 
@@ -14,6 +17,13 @@ def stored(request, tmp_path, monkeypatch):
     shutil.copytree(tiny.ROOT / "tests/fixtures" / request.param, tmp_path / "stored")
     monkeypatch.chdir(tmp_path / "stored")
     monkeypatch.setenv("JAXTRAIN_CACHE", "cache")
+    # A store's name follows the tokenizer library's version, so it gets the name that it has here.
+    (store,) = Path("cache").rename("kept").glob("tokens/*")
+    prepare(jaxtrain.load_config("config.yaml").data, "lm")
+    (named,) = Path("cache/tokens").glob("*/store.json")
+    shutil.rmtree(named.parent)
+    store.rename(named.parent)
+    (named.parent / "from the fixture").touch()
     return tmp_path / "stored"
 
 
@@ -26,7 +36,9 @@ def test_a_stored_run_verifies_evaluates_and_resumes_from_its_token_store(stored
     succeed("report", "run")
     layout = ("mesh.data=2", "mesh.fsdp=2", "mesh.tensor=2")
     code, _, errors = command("train", "run/config.yaml", "train.steps=8", *layout)
-    assert code == 0 and "Resuming from step 4" in errors and "Tokenising" not in errors
+    assert code == 0 and "Resuming from step 4" in errors
+    (store,) = stored.glob("cache/tokens/*/store.json")
+    assert store.with_name("from the fixture").exists()
     losses = json.loads((stored / "expected.json").read_text())
     np.testing.assert_allclose(tiny.metric(stored / "run", "loss"), losses, rtol=0, atol=1e-5)
 
