@@ -58,9 +58,7 @@ class Recovery:
         self.progress = self._label.progress if self._label else None
         shared = [why for at, why in self._damaged.items() if levels[at.level].is_shared]
         step = self.progress.step if self.progress else -1
-        self.is_on_shared = (
-            step in self._steps[-1] and (len(levels) - 1, 0, step) not in self._damaged
-        )
+        self.is_on_shared = step in self._steps[-1] and self._shared(step) not in self._damaged
         if shared and not self._label:
             raise UserError(
                 f"{shared[0]}. No other checkpoint is whole; put this one right, or set another "
@@ -107,10 +105,8 @@ class Recovery:
                 folders = {part.folder for some in copies.values() for part in some}
                 if parts := self._verify([copies[number] for number in range(label.parts)]):
                     return label, parts
-                if (shared := _Folder(len(self._levels) - 1, 0, step)) in folders - {
-                    *self._damaged
-                }:
-                    path = self._levels[shared.level].store.path
+                if (shared := self._shared(step)) in folders and shared not in self._damaged:
+                    path = self._levels[-1].store.path
                     raise RunError(f"not every process sees step {step} in {path}; check its mount")
                 if is_primary():
                     log.warning("step %d is not whole on any mix of levels", step)
@@ -198,6 +194,9 @@ class Recovery:
                     elif step > resumed:
                         store.delete(step, attempt)
         return moves
+
+    def _shared(self, step: int) -> _Folder:
+        return _Folder(len(self._levels) - 1, 0, step)
 
     def _locate(self, part: _Found) -> Location:
         level = self._levels[part.folder.level]

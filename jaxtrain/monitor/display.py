@@ -29,6 +29,11 @@ def log_to_stderr(verbose: bool) -> None:
         logger.setLevel(logging.INFO if verbose else logging.WARNING)
 
 
+def duration(length: float) -> str:
+    minutes, seconds = divmod(round(length), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
 class Display:
     def __init__(self, steps: int, every: int) -> None:
         self._steps, self._every = steps, every
@@ -70,6 +75,5 @@ class Display:
         if len(self._recent) == 1:
             return f"{loss}  after {row['step_seconds']:.1f} s, with compilation"
         rate = f"MFU {usual('mfu'):.1%}" if "mfu" in row else f"{usual('tflops'):.3g} TFLOP/s"
-        minutes, seconds = divmod(round((self._steps - row["step"]) * usual("step_seconds")), 60)
-        left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
-        return f"{loss}  {usual('tokens_per_second'):,.0f} tokens/s  {rate}  {left}"
+        left = duration((self._steps - row["step"]) * usual("step_seconds"))
+        return f"{loss}  {usual('tokens_per_second'):,.0f} tokens/s  {rate}  {left} left"

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,11 +39,13 @@ def read_rows(path: Path) -> list[Row]:
 class MetricsFile:
     """Appends rows. Those after `resumed_step` go first, since those steps will be run again."""
 
-    def __init__(self, path: Path, resumed_step: int) -> None:
+    def __init__(self, path: Path, resumed_step: int, recent: int = 0) -> None:
         self._path = path
         rows = read_rows(path)
         kept = [row for row in rows if resumed_step and row["step"] <= resumed_step]
         self.evaluated_step = max((row["step"] for row in kept if "eval_loss" in row), default=0)
+        self.recent = deque((row for row in kept if "skipped" in row), recent)
+        """That many of the last training rows before this attempt."""
         with explain_os_errors(f"write {path}"):
             if rows and not resumed_step:
                 names = (path.with_suffix(f".{n}.old") for n in itertools.count(1))

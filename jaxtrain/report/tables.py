@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.activity import COMPILING, EVALUATING, RESTORING, SAVING, STARTING, TRAINING
+from jaxtrain.monitor.display import duration
 from jaxtrain.monitor.goodput import LOST
 from jaxtrain.report.runs import Run
 
@@ -74,7 +75,7 @@ def _facts(run: Run) -> dict[str, str | None]:
     if finite("eval_loss").size:
         steps, losses = metrics["eval_loss"]
         best = f"{_number(np.nanmin(losses), '.4f')} at {steps[np.nanargmin(losses)]:,.0f}"
-    duration = _duration(finite("step_seconds").sum())
+    in_steps = duration(finite("step_seconds").sum())
     skipped = np.count_nonzero(finite("skipped"))
     return {
         "Steps": f"{step:,} of {planned:,}" if isinstance(planned, int) else f"{step:,}",
@@ -84,7 +85,7 @@ def _facts(run: Run) -> dict[str, str | None]:
         "Tokens": last("tokens", ",.0f"),
         "Median tokens/s": usual("tokens_per_second", ",.0f"),
         "Median MFU": usual("mfu", ".1%"),
-        "Time in steps": duration if "step_seconds" in metrics else None,
+        "Time in steps": in_steps if "step_seconds" in metrics else None,
         "Skipped steps": f"{skipped:,}" if skipped else None,
     }
 
@@ -93,16 +94,11 @@ def _times(run: Run) -> dict[str, str | None]:
     total = run.seconds.total()
     cells = {
         "Goodput": f"{run.seconds[TRAINING] / (total or 1):.1%}",
-        **{task.capitalize(): _duration(run.seconds[task]) for task in _TASKS},
-        "Total": _duration(total),
+        **{task.capitalize(): duration(run.seconds[task]) for task in _TASKS},
+        "Total": duration(total),
         "Restarts": f"{run.attempts - 1:,}",
     }
     return {heading: cell if total else None for heading, cell in cells.items()}
-
-
-def _duration(length: float) -> str:
-    minutes, seconds = divmod(round(length), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
 def _number(value: float, form: str) -> str:

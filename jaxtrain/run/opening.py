@@ -57,7 +57,11 @@ def open_run(config: Config) -> Iterator[Run]:
     calls = check_layout(layout, mesh)
     config, corpus = hosts.together(lambda: prepare_data(config))
     hosts.check_same("data", [corpus.digest, corpus.eval_digest])
-    if (best := config.checkpoint.keep_best) and best.metric[:5] == "eval_" and not corpus.eval:
+    if (
+        (best := config.checkpoint.keep_best)
+        and best.metric.startswith("eval_")
+        and not corpus.eval
+    ):
         raise UserError(
             f"checkpoint.keep_best needs held-out data for {best.metric}; set data.eval"
         )

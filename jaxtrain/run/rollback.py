@@ -43,9 +43,9 @@ class Rollback:
         steps = sorted(chain(*self.checkpoints.held.values())) or [0]
         is_spent = self.history.own_rollbacks >= rules.limit
         if is_spent or steps[0] >= first:
-            why = "no checkpoint is old enough"
+            spent = f"rollback.limit={rules.limit} is reached"
+            why = spent if is_spent else "no checkpoint is old enough"
             if is_primary():
-                why = f"rollback.limit={rules.limit} is reached" if is_spent else why
                 log.warning("the run cannot roll back: %s", why)
             return
         target = max(first - 1 - rules.margin, steps[0])

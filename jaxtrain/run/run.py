@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -80,7 +79,7 @@ class Run:
     def hooks(self, step: Step) -> list[Hook]:
         """Logging, profiling, the divergence check, checkpoints, evaluation and stragglers."""
         config, resumed, last = self.config, self.progress.step, self.config.train.steps or 0
-        metrics = MetricsFile(self._folder.metrics, resumed) if is_primary() else None
+        metrics = MetricsFile(self._folder.metrics, resumed, 2 * WINDOW) if is_primary() else None
         hooks: list[Hook] = [self._log(metrics)] if metrics else []
         if config.profile:
             hooks.append(Profile(config.profile, self._folder.profile))
@@ -141,7 +140,7 @@ class Run:
                 self._timesheet.write()
 
         def recent_losses() -> list[Row]:
-            rows = deque((r for r in iter_rows(self._folder.metrics) if "skipped" in r), 2 * WINDOW)
+            rows = metrics.recent if metrics else ()
             return [{"loss": row["loss"], "skipped": row["skipped"]} for row in rows]
 
         config, last = self.config, self.config.train.steps or 0

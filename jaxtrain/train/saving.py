@@ -117,6 +117,6 @@ class Save(Hook):
 
 @jax.jit
 def _is_finite(state: Any) -> jax.Array:
-    """Only a finite number times 0 is 0. On a CPU, sums are three times as fast as `all`."""
+    """Only a finite number times 0 is 0. On a CPU, sums are faster than `all`."""
     zeros = [(leaf * jnp.zeros((), leaf.dtype)).sum() for leaf in jax.tree.leaves(state)]
     return (jnp.stack([zero == 0 for zero in zeros])).all()
