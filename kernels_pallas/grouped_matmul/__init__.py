@@ -1,0 +1,5 @@
+"""Matmuls over ragged groups of rows, each with a weight of its own, as experts need them."""
+
+from kernels_pallas.grouped_matmul.api import grouped_matmul, grouped_outer, resolve_backend
+
+__all__ = ["grouped_matmul", "grouped_outer", "resolve_backend"]
