@@ -1,20 +1,71 @@
-"""Grouped matmuls for Hopper GPUs, in Pallas Mosaic GPU."""
+"""Grouped matmuls for Hopper GPUs, in Pallas Mosaic GPU.
+
+The kernels are checked in the Pallas interpreter and compiled for H100s. They have not run on a
+GPU. They are imported on first use, because Pallas is slow to import.
+"""
+
+from typing import TYPE_CHECKING
 
 import jax
 
 from kernels_pallas.target import Target
+
+if TYPE_CHECKING:
+    from jax.experimental.pallas.mosaic_gpu import InterpretGPUParams
+
+_OLDEST_JAX = (0, 11, 2)
+_DTYPES = ("bfloat16", "float16")
+_H100_SMS = 132
 
 
 def why_not(k: int, n: int, dtype: str, target: Target) -> str | None:
     """Why these kernels cannot serve the call, or None if they can."""
     if not target.is_hopper:
         return f"it needs a Hopper GPU, such as an H100; found {target.kind}"
-    return "it has no kernels"
+    if jax.__version_info__ < _OLDEST_JAX:
+        return f"it needs JAX {'.'.join(map(str, _OLDEST_JAX))} or newer; found {jax.__version__}"
+    if dtype not in _DTYPES:
+        return f"it needs {' or '.join(_DTYPES)}; found {dtype}"
+    if k % 64 or n % 64:
+        return f"it needs k and n to be multiples of 64; found {k} and {n}"
+    return None
 
 
-def matmul(x: jax.Array, w: jax.Array, bounds: jax.Array, transposed: bool) -> jax.Array:
-    raise NotImplementedError
+def matmul(
+    x: jax.Array,
+    w: jax.Array,
+    bounds: jax.Array,
+    transposed: bool,
+    *,
+    blocks: int | None = None,
+    interpret: "InterpretGPUParams | None" = None,
+) -> jax.Array:
+    """`reference.matmul`, on `blocks` thread blocks: by default, one for each SM.
+
+    `interpret` runs it on the CPU, from JAX 0.12.1.
+    """
+    from kernels_pallas.grouped_matmul.mosaic import kernel_matmul
+
+    w = w.astype(x.dtype)
+    return kernel_matmul.matmul(x, w, bounds, transposed, blocks or _sms(), interpret)
 
 
-def outer(x: jax.Array, y: jax.Array, bounds: jax.Array) -> jax.Array:
-    raise NotImplementedError
+def outer(
+    x: jax.Array,
+    y: jax.Array,
+    bounds: jax.Array,
+    *,
+    blocks: int | None = None,
+    interpret: "InterpretGPUParams | None" = None,
+) -> jax.Array:
+    """`reference.outer`, with the options of `matmul`."""
+    from kernels_pallas.grouped_matmul.mosaic import kernel_outer
+
+    return kernel_outer.outer(x, y, bounds, blocks or _sms(), interpret)
+
+
+def _sms() -> int:
+    """Only speed depends on this, so a device that does not say is taken for an H100 SXM."""
+    if device := jax.sharding.get_abstract_mesh().abstract_device:
+        return device.num_cores or _H100_SMS
+    return getattr(jax.local_devices()[0], "core_count", _H100_SMS)

@@ -1,0 +1,260 @@
+"""What both kernels share: persistent thread blocks that stream operands into tiles of a result.
+
+Tiling: a tile is 128 rows by up to 256 columns, and a step adds 64 terms to each of its sums. Block
+`b` takes tiles `b`, `b + blocks` and so on. Of its three warpgroups, the producer copies each
+step's operands into a `Ring` by TMA, and two consumers each hold 64 of the tile's rows in
+registers. The ring runs on from tile to tile, so the next one loads while this one is stored.
+
+Shared memory, at 256 columns: 4 stages of 16 KiB on the left and 32 KiB on the right, and for each
+consumer two buffers of 8 KiB through which the result leaves. That is 224 of the 227 KiB.
+
+Barriers:
+
+- The producer waits on a slot's `released`, which takes both consumers' arrivals, before every
+  fill but the slot's first.
+- A consumer waits on step `n`'s `loaded` and issues its wgmma. It then waits for the wgmma of step
+  `n - 1`, and arrives on that step's `released`. The last step's follows the wait for the result.
+- A consumer whose rows are all unwanted waits and arrives likewise, and multiplies nothing.
+- Before it writes to a buffer, a consumer waits until the copy that last left it has read it.
+
+Loads may reach past the end of an operand, where TMA reads zeros. Stores never do.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from kernels_pallas.attention.mosaic.memory import Ref, Ring
+
+CONSUMERS = 2
+SHARE = 64
+"""A consumer's rows of a tile."""
+ROWS = CONSUMERS * SHARE
+DEPTH = 64
+"""The terms that one step adds."""
+ALIGNMENT = 8
+"""A swizzled copy starts at a multiple of this many rows, in an array of such a multiple."""
+
+_STAGES = 4
+_BUFFERS = 2
+_SWIZZLE_BYTES = 128
+_BAND = 16
+# The three warpgroups start with 168 registers a thread, and may only trade: 40 + 2 × 232 = 504.
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+
+Interpret = plgpu.InterpretGPUParams | None
+Fill = Callable[[jax.Array, list[Ref], Ref], None]
+"""Given a step of the tile, starts to load each consumer's left operand and the right one."""
+
+
+class Share(NamedTuple):
+    """Where a consumer's rows go: its row `i`, from `first` to `stop`, is `out`'s `start + i`."""
+
+    out: Ref
+    start: jax.Array
+    first: jax.Array
+    stop: jax.Array
+
+
+class Tile(NamedTuple):
+    """`load` calls a `Fill` for each of the `steps`, in order. With no steps, the tile is 0."""
+
+    steps: jax.Array
+    load: Callable[[Fill], None]
+    column: jax.Array
+    share: Callable[[jax.Array], Share]
+
+
+def tile_width(n: int) -> int:
+    """The narrowest that covers `n` columns in as few tiles as the widest would."""
+    return 64 * pl.cdiv(n, 64 * pl.cdiv(n, 256))
+
+
+def place(index: jax.Array, rows: jax.Array | int, columns: int) -> tuple[jax.Array, jax.Array]:
+    """The row and column of a tile, in an order that goes down each column of a band of rows.
+
+    The 132 tiles in flight then cover about 2,048 × 2,048 results, and share their operands in L2.
+    """
+    band, index = divide(index, _BAND * columns)
+    column, row = divide(index, jnp.minimum(rows - band * _BAND, _BAND))
+    return band * _BAND + row, column
+
+
+def divide(x: jax.Array, divisor: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+    """For `x >= 0`, which spares the sign corrections of `divmod`."""
+    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
+
+
+def pad_rows(x: jax.Array) -> jax.Array:
+    """At least a tile of rows, and a multiple of `ALIGNMENT`. Shapes in training need no copy."""
+    return jnp.pad(x, ((0, max(ROWS - len(x), -len(x) % ALIGNMENT)), (0, 0)))
+
+
+def launch(
+    name: str,
+    plan: Callable[..., tuple[jax.Array | int, Callable[[jax.Array], Tile]]],
+    operands: tuple[Any, ...],
+    out: jax.ShapeDtypeStruct,
+    *,
+    left_transposed: bool = False,
+    right_transposed: bool = False,
+    ragged: bool = False,
+    blocks: int,
+    interpret: Interpret,
+) -> jax.Array:
+    """Runs a kernel.
+
+    Args:
+      plan: from references to the operands and the result, the number of tiles and each `Tile`.
+      operands: the first has the dtype of the product.
+      left_transposed: whether a consumer's operand is `[DEPTH, SHARE]`, not `[SHARE, DEPTH]`.
+      right_transposed: whether the right operand is `[width, DEPTH]`, not `[DEPTH, width]`.
+      ragged: whether a `Share` may be some of a consumer's rows, and not only all or none.
+    """
+    dtype, width = operands[0].dtype, tile_width(out.shape[-1])
+
+    def kernel(inputs: tuple[Ref, ...], result: Ref, ring: Ring, staging: list[Ref]) -> None:
+        warpgroup = lax.axis_index("warpgroup")
+
+        def walk(visit: Callable[[Tile, jax.Array], None]) -> None:
+            """Visits this block's tiles, each with the number of steps that came before it."""
+            count, tile_at = plan(*inputs, result)
+            block = lax.axis_index("block")
+
+            def advance(turn: jax.Array, done: jax.Array) -> jax.Array:
+                tile = tile_at(block + turn * blocks)
+                visit(tile, done)
+                return done + tile.steps
+
+            turns, _ = divide(count - block + blocks - 1, blocks)
+            lax.fori_loop(0, turns, advance, jnp.int32(0))
+
+        def multiply(total: Ref, step: jax.Array) -> None:
+            slot = ring.wait(step)
+            left, right = slot["left"].at[warpgroup], slot["right"]
+            plgpu.wgmma(
+                total,
+                left.transpose((1, 0)) if left_transposed else left,
+                right.transpose((1, 0)) if right_transposed else right,
+            )
+
+        def consume(tile: Tile, done: jax.Array) -> None:
+            share = tile.share(warpgroup)
+            is_wanted = share.first < share.stop
+
+            @pl.when(is_wanted)
+            def _() -> None:
+                accumulate = partial(_accumulate, multiply, ring, done, done + tile.steps)
+                total = pl.run_scoped(accumulate, plgpu.ACC((SHARE, width), jnp.float32))
+                _store(total, [ref.at[warpgroup] for ref in staging], share, tile.column)
+
+            @pl.loop(done, done + jnp.where(is_wanted, 0, tile.steps))
+            def _(step: jax.Array) -> None:
+                ring.wait(step)
+                ring.release(step)
+
+        def consumer() -> None:
+            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+            walk(consume)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+        def producer() -> None:
+            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+            walk(lambda tile, done: tile.load(partial(_fill, ring, done)))
+
+        lax.cond(warpgroup < CONSUMERS, consumer, producer)
+
+    right_shape = (width, DEPTH) if right_transposed else (DEPTH, width)
+    ring = Ring(
+        {
+            "left": _swizzled((_STAGES, CONSUMERS, SHARE, DEPTH), dtype),
+            "right": _swizzled((_STAGES, *right_shape), dtype),
+        },
+        loaded=plgpu.Barrier(num_arrivals=CONSUMERS + 1, num_barriers=_STAGES),
+        released=plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=_STAGES),
+    )
+    shape = (CONSUMERS, _BUFFERS, SHARE, _SWIZZLE_BYTES // out.dtype.itemsize)
+    whole, plain = _swizzled(shape, out.dtype), plgpu.SMEM(shape, out.dtype, transforms=())
+    return plgpu.kernel(
+        kernel,
+        out_type=out,
+        scratch_types=[ring, plgpu.RefUnion(whole, plain) if ragged else [whole]],
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=CONSUMERS + 1,
+        thread_name="warpgroup",
+        kernel_name=name,
+        interpret=interpret,
+    )(operands)
+
+
+def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Ref:
+    tiling = plgpu.TilingTransform((ALIGNMENT, _SWIZZLE_BYTES // dtype.itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(_SWIZZLE_BYTES)))
+
+
+def _fill(ring: Ring, done: jax.Array, step: jax.Array, lefts: list[Ref], right: Ref) -> None:
+    laps, slot = divide(done + step, _STAGES)
+    pl.when(laps > 0)(lambda: plgpu.barrier_wait(ring.released.at[slot]))
+    for consumer, left in enumerate(lefts):
+        plgpu.copy_gmem_to_smem(left, ring.slots["left"].at[slot, consumer], ring.loaded.at[slot])
+    plgpu.copy_gmem_to_smem(right, ring.slots["right"].at[slot], ring.loaded.at[slot])
+
+
+def _accumulate(
+    multiply: Callable[[Ref, jax.Array], None],
+    ring: Ring,
+    first: jax.Array,
+    stop: jax.Array,
+    total: Ref,
+) -> jax.Array:
+    @pl.loop(first, stop)
+    def _(step: jax.Array) -> None:
+        multiply(total, step)
+        plgpu.wgmma_wait(1)
+        pl.when(step > first)(lambda: ring.release(step - 1))
+
+    result = plgpu.wgmma_accumulator_load(total, wait_n=0)
+    pl.when(stop > first)(lambda: ring.release(stop - 1))
+    return result
+
+
+def _store(total: jax.Array, staging: list[Ref], share: Share, column: jax.Array) -> None:
+    """Sends a consumer's wanted rows out, a buffer's width at a time.
+
+    A swizzled buffer can only leave in runs of 8 rows, so the rows at either end of a group go
+    through a plain view of the same memory, and pay for its bank conflicts.
+    """
+    chunk, count = staging[0].shape[-1], share.stop - share.first
+    width, n = total.shape[1], share.out.shape[1]
+
+    def send_chunk(buffers: Ref, runs: list[tuple[Any, int, Any]], i: int) -> None:
+        # A tile may have an odd number of chunks, so its first waits for all of the last tile's.
+        plgpu.wait_smem_to_gmem(_BUFFERS - 1 if i else 0, wait_read_only=True)
+        buffer, columns = buffers.at[i % _BUFFERS], pl.ds(column + i * chunk, chunk)
+        buffer[...] = total[:, i * chunk : (i + 1) * chunk].astype(buffer.dtype)
+        plgpu.commit_smem()
+        for first, rows, is_needed in runs:
+            source = buffer.at[pl.ds(first, rows)]
+            target = share.out.at[pl.ds(share.start + first, rows), columns]
+            pl.when(is_needed)(partial(plgpu.copy_smem_to_gmem, source, target, commit_group=False))
+        plgpu.commit_smem_to_gmem_group()
+
+    def send(buffers: Ref, runs: list[tuple[Any, int, Any]]) -> None:
+        for i in range(width // chunk):
+            is_inside = i * chunk < (n % width or width) or column + i * chunk < n
+            pl.when(is_inside)(partial(send_chunk, buffers, runs, i))
+
+    whole = partial(send, staging[0], [(0, SHARE, True)])
+    if len(staging) == 1:
+        return whole()
+    # A copy's size is fixed when it is compiled, so there is one for each bit of the count.
+    bits = [1 << bit for bit in range(SHARE.bit_length() - 1)]
+    runs = [(share.first + (count & (bit - 1)), bit, count & bit != 0) for bit in bits]
+    lax.cond(count == SHARE, whole, partial(send, staging[1], runs))
