@@ -11,14 +11,17 @@ from jax.sharding import Mesh
 from jaxtrain.config import Config
 from jaxtrain.errors import UserError
 from jaxtrain.models.patterns import select
+from jaxtrain.models.sparse import Sparse
 from jaxtrain.objectives import Objective, RelativeObjective
 from jaxtrain.objectives.dpo import DirectPreference, DpoConfig
 from jaxtrain.objectives.lm import LanguageModelling
-from jaxtrain.parallel.rules import check_divides, shards
+from jaxtrain.parallel.dispatch import MoeConfig
+from jaxtrain.parallel.rules import check_divides, named_axes, shards
 from jaxtrain.train.gradients import Loss
 from jaxtrain.train.state import Blueprint, MakeModel
 from jaxtrain.train.step import Step
 from jaxtrain.train.update import Update
+from kernels_pallas import grouped_matmul
 from kernels_pallas.attention import Call, resolve_backend
 
 _OBJECTIVES: dict[str, Callable[[Config], Objective | RelativeObjective]] = {
@@ -37,11 +40,13 @@ def check_layout(config: Config, mesh: Mesh) -> list[Call]:
             least = shards("batch") * train.microbatches
             raise UserError(
                 f"train.batch_size={train.batch_size} must be a multiple of {least}, which is "
-                f"mesh.data={mesh.shape['data']} × mesh.fsdp={mesh.shape['fsdp']} × "
-                f"train.microbatches={train.microbatches}"
+                f"{named_axes('batch')} × train.microbatches={train.microbatches}"
             )
         tokens = rows // shards("batch") * seq_len
         check_divides("heads", tokens, f"a device's {tokens} tokens (data.seq_len={seq_len})")
+        if config.moe:
+            config.moe.check_mesh()
+            expert_kernels(config)
         calls = config.model.attention_calls(rows, seq_len, train.dtype)
         try:
             for call in calls:
@@ -49,6 +54,17 @@ def check_layout(config: Config, mesh: Mesh) -> list[Call]:
         except ValueError as error:
             raise UserError(f"train.attention: {error}; use auto") from None
     return calls
+
+
+def expert_kernels(config: Config) -> dict[tuple[int, int], str]:
+    """The back end for each shape of grouped matmul on the ambient mesh."""
+    if not (isinstance(config.model, Sparse) and config.moe):
+        return {}
+    resolve = partial(grouped_matmul.resolve_backend, config.moe.kernel, dtype=config.train.dtype)
+    try:
+        return {(k, n): resolve(k=k, n=n) for k, n in config.model.expert_shapes()}
+    except ValueError as error:
+        raise UserError(f"moe.kernel: {error}; use auto") from None
 
 
 def build_step(
@@ -76,7 +92,7 @@ def build_step(
     blueprint = build_blueprint(
         config, mesh, model, optimizer, isinstance(objective, RelativeObjective)
     )
-    loss = Loss(blueprint, objective, config.train)
+    loss = Loss(blueprint, objective, config.train, config.moe or MoeConfig())
     schedule = partial(config.schedule.factor, steps=config.train.steps)
     update = Update(optimizer, config.optimizer.lr, schedule, config.optimizer.clip_norm)
     return Step(loss, update, mesh, config.run.seed)
@@ -97,9 +113,9 @@ def build_blueprint(
 
     def freeze(paths: list[str]) -> set[str]:
         frozen = select(config.train.freeze, paths, "train.freeze")
-        frozen |= config.lora.frozen(paths) if config.lora else set()
-        if len(frozen) == len(paths):
-            raise UserError("train.freeze leaves no weight to train; take a pattern out")
-        return frozen
+        return frozen | (config.lora.frozen(paths) if config.lora else set())
 
-    return Blueprint(adapted, optimizer or optax.identity(), mesh, freeze, keeps_reference)
+    blueprint = Blueprint(adapted, optimizer or optax.identity(), mesh, freeze, keeps_reference)
+    if not blueprint.shapes.params:
+        raise UserError("train.freeze leaves no weight to train; take a pattern out")
+    return blueprint

@@ -20,10 +20,10 @@ from jaxtrain.files import explain_os_errors, user_path, write_atomically
 
 FORMAT = 1
 
-OF_THE_STATE = ("model.", "lora.", "train.freeze", "train.objective", "optimizer.name")
-"""The keys that give the weights and the optimizer's state their meaning."""
+_OF_THE_STATE = ("model.", "lora.", "train.freeze", "train.objective", "optimizer.name")
+_OF_THE_BALANCE = ("model.balance_loss", "model.router_z_loss", "model.capacity_factor")
 OF_THE_ORDER = ("run.seed", "data.seq_len", "data.pack")
-"""Those that do so for the position in the data."""
+"""The keys that give the position in the data its meaning."""
 
 
 class RunFolder:
@@ -77,7 +77,7 @@ class RunFolder:
 
         changed = changes(record, config)
         for key, (before, now) in sorted(changed.items()):
-            if key.startswith((*OF_THE_STATE, *OF_THE_ORDER, "run.start_from")):
+            if is_of_the_state(key, config) or key.startswith((*OF_THE_ORDER, "run.start_from")):
                 raise UserError(
                     f"{self.path} holds a run with {key}={before}, and this one has {key}={now}; "
                     f"{advice}"
@@ -137,6 +137,13 @@ class RunFolder:
         if is_newer:
             raise UserError(f"{self.path} was written by a newer jaxtrain; upgrade to use it")
         return dict(record)
+
+
+def is_of_the_state(key: str, config: Config) -> bool:
+    """Whether the key gives the weights or the optimizer's state their meaning."""
+    if key == "model.bias_rate":  # Any other router has a bias only while that moves.
+        return getattr(config.model, "router", None) != "sigmoid"
+    return key.startswith(_OF_THE_STATE) and key not in _OF_THE_BALANCE
 
 
 def changes(record: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:

@@ -38,15 +38,21 @@ class SavedModel:
         """The weights that `shapes` has, placed as it says, with no optimizer state."""
         shapes = shapes._replace(step=None, optimizer=None)  # type: ignore[arg-type]
         if self.stored:
-            changing, constants = self.stored.read({"params": shapes.params}, shapes.parts()[1])
+            changing = {"params": shapes.params, "buffers": shapes.buffers}
+            changing, constants = self.stored.read(changing, shapes.parts()[1])
             return shapes._replace(**changing, **constants)
-        return shapes._replace(params=PretrainedWeights(self.config.model, shapes.params).load())
+        return shapes.with_weights(PretrainedWeights(self.config.model, shapes.weights).load())
 
     def mesh(self, is_for_decoding: bool = False) -> Mesh:
         """Decoding would gather FSDP's shards for every token, so it splits the heads instead."""
         mesh, model = self.config.mesh, self.config.model
         if is_for_decoding and not mesh.model_fields_set:
-            sizes = (jax.local_device_count(), model.heads, model.mlp_dim)
+            sizes = (
+                jax.local_device_count(),
+                model.heads,
+                model.mlp_dim,
+                getattr(model, "expert_dim", 0),
+            )
             mesh = mesh.model_copy(
                 update={"tensor": math.gcd(*sizes, model.kv_heads * model.head_dim)}
             )
@@ -81,7 +87,7 @@ def _of_run(name: str, stored: StoredStep, overrides: Sequence[str]) -> SavedMod
         raise UserError(f"{run.assets} is missing; copy the run's whole folder")
     tree, assets = run.read_record()["config"], Repository(str(run.assets))
     given = dict(override.partition("=")[::2] for override in overrides)
-    tree |= {"mesh": {}, "profile": None}
+    tree |= {"mesh": {}, "moe": None, "profile": None}
     tree["train"] |= {"steps": 1, "epochs": None, "attention": "auto"}
     if given.get("train.objective", "dpo") != "dpo":
         tree["dpo"] = None

@@ -10,9 +10,11 @@ from jaxtrain.data.config import DataConfig
 from jaxtrain.generate.config import SampleConfig
 from jaxtrain.models import ModelConfig
 from jaxtrain.models.lora import LoraConfig
+from jaxtrain.models.sparse import Sparse
 from jaxtrain.monitor.config import FaultsConfig, LogConfig, ProfileConfig
 from jaxtrain.objectives.dpo import DpoConfig
 from jaxtrain.optim import OptimizerConfig, ScheduleConfig
+from jaxtrain.parallel.dispatch import MoeConfig
 from jaxtrain.parallel.mesh import MeshConfig
 from jaxtrain.section import Natural, Section, Text
 from jaxtrain.train.config import TrainConfig
@@ -42,6 +44,7 @@ class Config(Section):
     log: LogConfig
     faults: FaultsConfig
     rollback: RollbackConfig | None = None
+    moe: MoeConfig | None = None
     lora: LoraConfig | None = None
     dpo: DpoConfig | None = None
     sample: SampleConfig | None = None
@@ -69,6 +72,13 @@ class Config(Section):
             self.fill(dpo=DpoConfig())
         elif self.dpo:
             raise ValueError("the dpo section needs train.objective=dpo; set that, or dpo=null")
+        if isinstance(self.model, Sparse):
+            self.fill(moe=MoeConfig())
+        elif self.moe or self.mesh.fold:
+            what, undo = (
+                ("the moe section", "moe=null") if self.moe else ("mesh.fold", "it to false")
+            )
+            raise ValueError(f"{what} needs experts, and {self.model.family} has none; set {undo}")
         self._check_length()
         self._check_best()
         if self.model.attention_dropout and self.train.attention not in ("auto", "reference"):

@@ -33,12 +33,12 @@ def export_model(saved: SavedModel, out: str, dtype: str | None) -> str:
         shards = _shards(source.tensors)
         dtype = dtype or _lossless(carried["dtype"], source, shards)
         places: dict[str, str] = {}
+        size = 0
         for number, shard in enumerate(shards, 1):
             file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
-            _write_shard(folder / file, source, shard, dtype)
-            places |= {tensor.name: file for tensor in shard}
+            size += _write_shard(folder / file, source, shard, dtype)
+            places |= {name: file for tensor in shard for name in tensor.names()}
         if shards[1:]:
-            size = sum(math.prod(t.shape) for t in source.tensors) * jnp.dtype(dtype).itemsize
             index = {"metadata": {"total_size": size}, "weight_map": places}
             assets.write_json(folder / INDEX, index)
         dtypes = {"dtype": dtype, "torch_dtype": dtype}
@@ -90,13 +90,20 @@ def _lossless(dtype: str, source: Source, shards: list[list[Tensor]]) -> str:
     """The pretrained model's dtype while it still holds every weight, and float32 from then on."""
     if dtype == "float32" or source.published:
         return dtype
-    weights = (values for shard in shards for values in source.merged(shard).values())
+    usual = ([tensor for tensor in shard if not tensor.is_exact] for shard in shards)
+    weights = (values for shard in usual for values in source.merged(shard).values())
     with np.errstate(over="ignore"):
         is_held = all(np.array_equal(w.astype(jnp.dtype(dtype)), w) for w in weights)
     return dtype if is_held else "float32"
 
 
-def _write_shard(path: Path, source: Source, shard: Sequence[Tensor], dtype: str) -> None:
+def _write_shard(path: Path, source: Source, shard: Sequence[Tensor], dtype: str) -> int:
+    """Returns the bytes of its tensors."""
     weights = source.merged(shard)
-    parts = ((tensor, {name: weights.pop(name) for name in tensor.parts}) for tensor in shard)
-    save_tensors(path, {t.name: cast(t.name, t.join(values), dtype) for t, values in parts})
+    tensors: dict[str, np.ndarray] = {}
+    for tensor in shard:
+        values = tensor.join({name: weights.pop(name) for name in tensor.parts})
+        kind = values.dtype.name if tensor.is_exact else dtype
+        tensors |= tensor.unstack(cast(tensor.name, values, kind))
+    save_tensors(path, tensors)
+    return sum(values.nbytes for values in tensors.values())

@@ -1,12 +1,12 @@
 """The weights to export, read onto the host a few at a time."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxtrain.build import build_blueprint
+from jaxtrain.errors import UserError
 from jaxtrain.models.hf.mapping import Tensor
 from jaxtrain.models.hf.weights import PretrainedWeights
 from jaxtrain.parallel.mesh import MeshConfig
@@ -16,6 +16,8 @@ from jaxtrain.saved import SavedModel
 class Source:
     def __init__(self, saved: SavedModel) -> None:
         self.saved, model = saved, saved.config.model
+        if reason := model.hf.why_not(model):
+            raise UserError(f"{saved.name} cannot be exported: {reason}")
         self.shapes = build_blueprint(saved.config, MeshConfig().build(jax.devices()[:1])).shapes
         self.tensors = model.hf.tensors(model, self.shapes.weights)
         self.published = None if saved.run else PretrainedWeights(model, self.shapes.weights)
@@ -40,9 +42,8 @@ class Source:
         return {name: (found[f"{stem}.a"], found[f"{stem}.b"]) for name, stem in stems.items()}
 
     def read(self, names: Collection[str]) -> dict:
-        params, frozen = (
-            {k: jax.ShapeDtypeStruct(part[k].shape, part[k].dtype) for k in names if k in part}
-            for part in (self.shapes.params, self.shapes.frozen)
-        )
-        wanted: dict[str, Any] = {"params": params, "frozen": frozen}
-        return self.saved.state(self.shapes._replace(**wanted)).weights
+        shapes = self.shapes.weights
+        wanted = {
+            name: jax.ShapeDtypeStruct(shapes[name].shape, shapes[name].dtype) for name in names
+        }
+        return self.saved.state(self.shapes.with_weights(wanted)).weights

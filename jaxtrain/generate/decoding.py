@@ -16,7 +16,9 @@ from jaxtrain.generate.config import Sampling
 from jaxtrain.generate.sampling import draw
 from jaxtrain.layers.attention import spread_kv_heads
 from jaxtrain.layers.context import KVCache
+from jaxtrain.layers.weights import narrowed
 from jaxtrain.models.decoder import Decoder
+from jaxtrain.parallel.dispatch import MoeConfig
 from jaxtrain.parallel.rules import constrain, shards, spec
 from kernels_pallas.attention import Mask
 
@@ -32,9 +34,8 @@ class Generator:
 
     def __init__(self, model: Decoder, mesh: Mesh, dtype: str) -> None:
         self._config, self._mesh, self._dtype = model.config, mesh, jnp.dtype(dtype)
-        self._graph, weights = nnx.split(model)
         # Cast once, and not for every token.
-        self._weights = jax.tree.map(lambda w: w.astype(dtype) if w.ndim > 1 else w, weights)
+        self._graph, self._weights = nnx.split(narrowed(model, dtype))
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             self._row_step = shards("tokens")
             self._kv_heads = spread_kv_heads(self._config.kv_heads)
@@ -96,10 +97,9 @@ class Generator:
         return min(sampling.max_tokens, config.max_positions + 1 - len(prompt))
 
     def _zeros(self, rows: int, slots: int) -> Cache:
-        zeros = partial(
-            jnp.zeros, (rows, slots, self._kv_heads, self._config.head_dim), self._dtype
-        )
-        return [(zeros(), zeros()) for _ in range(self._config.layers)]
+        keys, values = ((rows, slots, self._kv_heads, dim) for dim in self._config.head_dims())
+        zeros = partial(jnp.zeros, dtype=self._dtype)
+        return [(zeros(keys), zeros(values)) for _ in range(self._config.layers)]
 
     def _next_tokens(
         self,
@@ -120,12 +120,13 @@ class Generator:
             new_ids, all_ids = (jnp.where(at < 0, jnp.int32(PADDING), 0) for at in (new, every))
             batch = TextBatch(tokens, None, jnp.maximum(new, 0), new_ids, None)
             mask = Mask(True, None, new_ids, all_ids, q_positions=new, kv_positions=every)
-            context = replace(model.context(batch, None, "portable"), mask=mask)
+            context = model.context(batch, None, "portable", MoeConfig(kernel="portable"))
+            context = replace(context, mask=mask)
 
             layers = [KVCache(keys, values, slot) for keys, values in cache]
             hidden = model.first(batch, context, self._dtype)
             for index, (block, layer) in enumerate(zip(model.blocks, layers, strict=True)):
-                hidden = block(hidden, replace(context, cache=layer), index)
+                hidden, _ = block(hidden, replace(context, cache=layer), index)
             logits = model.last().logits(hidden.reshape(rows, width, -1)[:, -1])
 
             def key(stream: jax.Array, position: jax.Array) -> jax.Array:

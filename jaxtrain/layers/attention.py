@@ -1,4 +1,4 @@
-"""Grouped-query self-attention."""
+"""Self-attention, and its usual form with grouped queries."""
 
 import math
 from collections.abc import Callable
@@ -28,8 +28,43 @@ def binding_window(window: int | None, length: int) -> int | None:
     return window if window and window < length else None
 
 
-class Attention(nnx.Module):
+class SelfAttention(nnx.Module):
     """`window` and `rope` may differ between layers, and are set once the layer is built."""
+
+    out: Linear
+
+    def __init__(self, scale: float, dropout: float) -> None:
+        self.scale, self.dropout = scale, dropout
+        self.window: int | None = None
+        self.rope: Rope | None = nnx.static(None)
+
+    def project(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Queries, keys and values, `[rows, seq_len, heads, features]`."""
+        raise NotImplementedError
+
+    def rotate(self, y: jax.Array, context: Context) -> jax.Array:
+        return context.rotations[context.ropes.index(self.rope)](y) if self.rope else y
+
+    def __call__(self, x: jax.Array, context: Context, site: jax.Array | int) -> jax.Array:
+        """`[tokens, dim]` to the same. `site` is dropout's."""
+        q, k, v = self.project(x, context)
+        if context.cache:
+            k, v = context.cache.extend(k, v)
+
+        mask = replace(context.mask, window=binding_window(self.window, k.shape[1]))
+        if self.dropout and context.dropout_keys is not None:
+            drop = partial(dropout, rate=self.dropout, keys=context.dropout_keys, site=site)
+            mixed = _attend_with_dropout(q, k, v, mask, self.scale, drop)
+        else:
+            kernel = partial(attention, scale=self.scale, backend=context.attention_backend)
+            heads = spec("batch", None, "heads", None)
+            in_specs = (heads, heads, heads, spec("batch", None))
+            mixed = per_device(kernel, in_specs, heads)(q, k, v, mask)
+        return self.out(mixed.reshape(len(x), -1))
+
+
+class Attention(SelfAttention):
+    """Several query heads may share a key and value head."""
 
     def __init__(
         self,
@@ -47,6 +82,7 @@ class Attention(nnx.Module):
         scale: float | None = None,
         dropout: float = 0.0,
     ) -> None:
+        super().__init__(scale or head_dim**-0.5, dropout)
         self.q = Linear((dim, heads * head_dim), ("embed", "heads"), std, rngs, bias)
         self.k = Linear((dim, kv_heads * head_dim), ("embed", "heads"), std, rngs, bias)
         self.v = Linear((dim, kv_heads * head_dim), ("embed", "heads"), std, rngs, bias)
@@ -54,13 +90,8 @@ class Attention(nnx.Module):
         self.q_norm = nnx.data(qk_norm and qk_norm(head_dim))
         self.k_norm = nnx.data(qk_norm and qk_norm(head_dim))
         self.heads, self.kv_heads = heads, kv_heads
-        self.scale, self.dropout = scale or head_dim**-0.5, dropout
-        self.window: int | None = None
-        self.rope: Rope | None = nnx.static(None)
 
-    def __call__(self, x: jax.Array, context: Context, site: jax.Array | int) -> jax.Array:
-        """`[tokens, dim]` to the same. `site` is dropout's."""
-
+    def project(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
         def by_head(y: jax.Array, heads: int) -> jax.Array:
             if (copies := spread_kv_heads(heads) // heads) == 1:
                 return y.reshape(*context.shape, heads, -1)
@@ -71,22 +102,7 @@ class Attention(nnx.Module):
         k, v = by_head(self.k(x), self.kv_heads), by_head(self.v(x), self.kv_heads)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        if self.rope:
-            rotate = context.rotations[context.ropes.index(self.rope)]
-            q, k = rotate(q), rotate(k)
-        if context.cache:
-            k, v = context.cache.extend(k, v)
-
-        mask = replace(context.mask, window=binding_window(self.window, k.shape[1]))
-        if self.dropout and context.dropout_keys is not None:
-            drop = partial(dropout, rate=self.dropout, keys=context.dropout_keys, site=site)
-            mixed = _attend_with_dropout(q, k, v, mask, self.scale, drop)
-        else:
-            kernel = partial(attention, scale=self.scale, backend=context.attention_backend)
-            heads = spec("batch", None, "heads", None)
-            in_specs = (heads, heads, heads, spec("batch", None))
-            mixed = per_device(kernel, in_specs, heads)(q, k, v, mask)
-        return self.out(mixed.reshape(len(x), -1))
+        return self.rotate(q, context), self.rotate(k, context), v
 
 
 def _attend_with_dropout(

@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 
+from jaxtrain.batch import PADDING
 from jaxtrain.layers.rope import Rope, Rotation
+from jaxtrain.parallel.dispatch import MoeConfig
 from kernels_pallas.attention import Mask
 
 
@@ -35,5 +38,15 @@ class Context:
     """With no window, which is each layer's own."""
     dropout_keys: jax.Array | None
     attention_backend: str = field(metadata={"static": True})
+    moe: MoeConfig = field(metadata={"static": True})
     cache: KVCache | None = None
     """In generation, that of the layer which is called."""
+
+    @property
+    def is_training(self) -> bool:
+        return self.dropout_keys is not None
+
+    @property
+    def is_real(self) -> jax.Array:
+        """`[rows, seq_len]`: where there is a token, and not padding."""
+        return jnp.not_equal(self.mask.q_segments, PADDING)  # type: ignore[arg-type]

@@ -18,8 +18,9 @@ class LowRank(nnx.Module):
     """LoRA's change to a kernel, `scale * a @ b` (Hu et al., 2021). It starts at 0."""
 
     def __init__(self, a: jax.Array, outputs: int, names: Names, scale: float) -> None:
-        self.a = weight(a, names[0], None)
-        self.b = weight(jnp.zeros((a.shape[1], outputs)), None, names[1])
+        *stack, _, rank = a.shape
+        self.a = weight(a, *names[:-1], None)
+        self.b = weight(jnp.zeros((*stack, rank, outputs)), *names[:-2], None, names[-1])
         self.scale = scale
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from jaxtrain.layers.linear import Linear
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
-_ACTIVATIONS: dict[str, Any] = {
+ACTIVATIONS: dict[str, Any] = {
     "silu": jax.nn.silu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
@@ -41,7 +41,7 @@ class MLP(nnx.Module):
         self.activation = activation
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        inner = _ACTIVATIONS[self.activation]((self.gate or self.up)(x).astype(jnp.float32))
+        inner = ACTIVATIONS[self.activation]((self.gate or self.up)(x).astype(jnp.float32))
         if self.gate is not None:
             inner *= self.up(x)
         return self.down(inner.astype(x.dtype))

@@ -1,14 +1,35 @@
 """Parameters that carry logical axis names."""
 
+from typing import Any
+
 import jax
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxtrain.parallel.rules import Names
 
 
-def weight(value: jax.Array, *names: str | None) -> nnx.Param:
+class Exact(nnx.Param):
+    """A matrix that multiplies in float32, whatever the activations' dtype."""
+
+
+class Buffer(nnx.Variable):
+    """A weight that the model itself moves after each step, and no gradient does."""
+
+
+def weight(value: jax.Array, *names: str | None, kind: Any = nnx.Param) -> nnx.Param:
     """A parameter with one logical name for each axis. The step that owns it places it."""
-    return nnx.Param(value, out_sharding=names, eager_sharding=False)
+    return kind(value, out_sharding=names, eager_sharding=False)
+
+
+def narrowed(module: Any, dtype: DTypeLike) -> Any:
+    """The module with those matrices in `dtype` that it would cast to it before every use."""
+
+    def cast(variable: nnx.Variable) -> nnx.Variable:
+        is_cast = variable.ndim > 1 and not isinstance(variable, Exact)
+        return jax.tree.map(lambda w: w.astype(dtype), variable) if is_cast else variable
+
+    return jax.tree.map(cast, module, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
 
 def names_of(variable: nnx.Variable) -> Names:

@@ -4,14 +4,17 @@ from typing import Annotated, get_args
 
 from pydantic import Field
 
+from jaxtrain.models.deepseek_v3 import DeepseekV3Config
 from jaxtrain.models.family import Family
 from jaxtrain.models.gemma3 import Gemma3Config
 from jaxtrain.models.gpt2 import Gpt2Config
 from jaxtrain.models.gpt_neox import GptNeoxConfig
 from jaxtrain.models.llama import LlamaConfig
 from jaxtrain.models.mistral import MistralConfig
+from jaxtrain.models.mixtral import MixtralConfig
 from jaxtrain.models.qwen2 import Qwen2Config
 from jaxtrain.models.qwen3 import Qwen3Config
+from jaxtrain.models.qwen3_moe import Qwen3MoeConfig
 
 _Families = (
     LlamaConfig
@@ -21,6 +24,9 @@ _Families = (
     | Gemma3Config
     | Gpt2Config
     | GptNeoxConfig
+    | MixtralConfig
+    | Qwen3MoeConfig
+    | DeepseekV3Config
 )
 FAMILIES: tuple[type[Family], ...] = get_args(_Families)
 ModelConfig = Annotated[_Families, Field(discriminator="family")]

@@ -3,11 +3,13 @@
 import jax
 from flax import nnx
 
-from jaxtrain.layers.attention import Attention
+from jaxtrain.layers.attention import SelfAttention
 from jaxtrain.layers.context import Context
 from jaxtrain.layers.dropout import dropout
 from jaxtrain.layers.mlp import MLP
+from jaxtrain.layers.moe import MoE
 from jaxtrain.layers.norm import Norm
+from jaxtrain.layers.router import Tally
 from jaxtrain.parallel.rules import constrain
 
 
@@ -20,9 +22,9 @@ class Block(nnx.Module):
     def __init__(
         self,
         attention_norm: Norm,
-        attention: Attention,
+        attention: SelfAttention,
         mlp_norm: Norm,
-        mlp: MLP,
+        mlp: MLP | MoE,
         dropout: float,
         *,
         attention_out_norm: Norm | None = None,
@@ -35,8 +37,10 @@ class Block(nnx.Module):
         self.mlp_out_norm = nnx.data(mlp_out_norm)
         self.dropout, self.is_parallel = dropout, is_parallel
 
-    def __call__(self, x: jax.Array, context: Context, layer: jax.Array | int) -> jax.Array:
-        """`[tokens, dim]` to the same."""
+    def __call__(
+        self, x: jax.Array, context: Context, layer: jax.Array | int
+    ) -> tuple[jax.Array, Tally]:
+        """`[tokens, dim]` to the same, and the router's sums."""
 
         def added(y: jax.Array, norm: Norm | None, site: jax.Array | int) -> jax.Array:
             return dropout(norm(y) if norm else y, self.dropout, context.dropout_keys, site)
@@ -44,5 +48,7 @@ class Block(nnx.Module):
         x = constrain(x, "tokens", None)
         attended = self.attention(self.attention_norm(x), context, 3 * layer + 1)
         mixed = x + added(attended, self.attention_out_norm, 3 * layer + 2)
-        fed = self.mlp(self.mlp_norm(x if self.is_parallel else mixed))
-        return constrain(mixed + added(fed, self.mlp_out_norm, 3 * layer + 3), "tokens", None)
+        fed = self.mlp_norm(x if self.is_parallel else mixed)
+        fed, tally = self.mlp(fed, context) if isinstance(self.mlp, MoE) else (self.mlp(fed), {})
+        x = mixed + added(fed, self.mlp_out_norm, 3 * layer + 3)
+        return constrain(x, "tokens", None), tally

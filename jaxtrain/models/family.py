@@ -4,12 +4,12 @@ from typing import Any, ClassVar
 
 from flax import nnx
 
-from jaxtrain.layers.attention import Attention
+from jaxtrain.layers.attention import Attention, SelfAttention
 from jaxtrain.layers.mlp import MLP, Activation
 from jaxtrain.layers.norm import Norm, RMSNorm
 from jaxtrain.layers.rope import Rope, RopeScaling
 from jaxtrain.models.block import Block
-from jaxtrain.models.decoder import Decoder
+from jaxtrain.models.decoder import Decoder, MakeBlock
 from jaxtrain.models.hf.mapping import Mapping
 from jaxtrain.models.shape import DecoderConfig, Theta
 
@@ -24,10 +24,14 @@ class Family(DecoderConfig):
     """The MLP's nonlinearity."""
 
     def build(self, rngs: nnx.Rngs, **options: Any) -> Decoder:
-        return Decoder(self, self.block, self.norm(self.dim), rngs, **options)
+        blocks = [self.block_at(layer) for layer in range(self.layers)]
+        return Decoder(self, blocks, self.norm(self.dim), rngs, **options)
+
+    def block_at(self, layer: int) -> MakeBlock:
+        return self.block
 
     def block(self, rngs: nnx.Rngs, **options: Any) -> Block:
-        attention, mlp = self.attention(rngs), self.mlp(rngs)
+        attention, mlp = self.attention(rngs), options.pop("mlp", None) or self.mlp(rngs)
         return Block(
             self.norm(self.dim), attention, self.norm(self.dim), mlp, self.dropout, **options
         )
@@ -35,7 +39,7 @@ class Family(DecoderConfig):
     def norm(self, dim: int) -> Norm:
         return RMSNorm(dim, self.norm_eps)
 
-    def attention(self, rngs: nnx.Rngs, **options: Any) -> Attention:
+    def attention(self, rngs: nnx.Rngs, **options: Any) -> SelfAttention:
         options |= self._init(rngs) | {"dropout": self.attention_dropout}
         return Attention(self.dim, self.heads, self.kv_heads, self.head_dim, **options)
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from flax import nnx
 
-from jaxtrain.layers.attention import Attention
+from jaxtrain.layers.attention import SelfAttention
 from jaxtrain.layers.mlp import Activation
 from jaxtrain.layers.norm import RMSNorm
 from jaxtrain.layers.rope import Rope
@@ -100,6 +100,6 @@ class Gemma3Config(Windowed):
     def norm(self, dim: int) -> RMSNorm:
         return RMSNorm(dim, self.norm_eps, offset=1.0)
 
-    def attention(self, rngs: nnx.Rngs, **options: Any) -> Attention:
+    def attention(self, rngs: nnx.Rngs, **options: Any) -> SelfAttention:
         bias, scale = self.attention_bias, self.query_scalar**-0.5
         return super().attention(rngs, bias=bias, out_bias=bias, qk_norm=self.norm, scale=scale)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 from flax import nnx
 from pydantic import model_validator
 
-from jaxtrain.layers.attention import Attention
+from jaxtrain.layers.attention import SelfAttention
 from jaxtrain.layers.mlp import MLP, Activation
 from jaxtrain.layers.norm import LayerNorm
 from jaxtrain.models.family import Family
@@ -75,5 +75,5 @@ class Gpt2Config(GptLike):
         is_transposed=False,
     )
 
-    def attention(self, rngs: nnx.Rngs, **options: Any) -> Attention:
+    def attention(self, rngs: nnx.Rngs, **options: Any) -> SelfAttention:
         return super().attention(rngs, bias=True, out_bias=True)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from flax import nnx
 from pydantic import Field
 
-from jaxtrain.layers.attention import Attention
+from jaxtrain.layers.attention import SelfAttention
 from jaxtrain.layers.mlp import Activation
 from jaxtrain.layers.rope import Rope
 from jaxtrain.models.block import Block
@@ -68,5 +68,5 @@ class GptNeoxConfig(GptLike, Rotary):
     def block(self, rngs: nnx.Rngs, **options: Any) -> Block:
         return super().block(rngs, is_parallel=self.parallel_residual)
 
-    def attention(self, rngs: nnx.Rngs, **options: Any) -> Attention:
+    def attention(self, rngs: nnx.Rngs, **options: Any) -> SelfAttention:
         return super().attention(rngs, bias=self.attention_bias, out_bias=self.attention_bias)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 from flax import nnx
 from pydantic import model_validator
 
-from jaxtrain.layers.attention import Attention
+from jaxtrain.layers.attention import SelfAttention
 from jaxtrain.layers.mlp import MLP
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.family import Rotary
@@ -33,7 +33,11 @@ MODULES = {
 
 
 def settings(
-    max_positions: int, kv_heads: int | None, head_dim: int | None = None
+    max_positions: int,
+    kv_heads: int | None,
+    head_dim: int | None = None,
+    norm_eps: float = 1e-6,
+    theta: float = 1e4,
 ) -> tuple[Setting, ...]:
     """Those that Llama's descendants share, given the defaults in which they differ."""
     return (
@@ -46,12 +50,12 @@ def settings(
         Same("vocab_size", "vocab_size"),
         Same("max_positions", "max_position_embeddings", max_positions),
         Same("tie_embeddings", "tie_word_embeddings", False),
-        Same("norm_eps", "rms_norm_eps", 1e-6),
+        Same("norm_eps", "rms_norm_eps", norm_eps),
         Same("init_std", "initializer_range", 0.02),
         Rate("attention_dropout", "attention_dropout"),
         Nonlinearity("hidden_act", "silu"),
         PaddingToken(),
-        Rotations(),
+        Rotations(default=theta),
     )
 
 
@@ -87,7 +91,7 @@ class LlamaConfig(LlamaLike):
         MODULES,
     )
 
-    def attention(self, rngs: nnx.Rngs, **options: Any) -> Attention:
+    def attention(self, rngs: nnx.Rngs, **options: Any) -> SelfAttention:
         return super().attention(rngs, bias=self.attention_bias, out_bias=self.attention_bias)
 
     def mlp(self, rngs: nnx.Rngs, bias: bool = False) -> MLP:

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from jaxtrain.errors import UserError
 from jaxtrain.layers.linear import Linear, LowRank
+from jaxtrain.layers.moe import Kernels
 from jaxtrain.layers.weights import dotted, names_of
 from jaxtrain.models.patterns import select
 from jaxtrain.section import Count, Positive, Section, Several, Text, derived
@@ -40,7 +41,8 @@ class LoraConfig(Section):
 
     def attach(self, model: Any, rngs: nnx.Rngs) -> Any:
         """Gives the targets adapters, which start as PEFT's do."""
-        layers = {dotted(p): m for p, m in nnx.iter_modules(model) if isinstance(m, Linear)}
+        modules = nnx.iter_modules(model)
+        layers = {dotted(path): m for path, m in modules if isinstance(m, Linear | Kernels)}
         shapes = {path: (m.kernel.shape, names_of(m.kernel)) for path, m in layers.items()}
         if (head := getattr(model, "output", None)) is not None:
             layers["output"] = head
@@ -52,13 +54,13 @@ class LoraConfig(Section):
             )
         by_inputs = defaultdict(list)
         for path in sorted(select(self.targets, layers, "lora.targets")):
-            by_inputs[shapes[path][0][0]].append(path)
+            by_inputs[shapes[path][0][:-1]].append(path)
         for inputs, paths in by_inputs.items():
             # Drawn together, since hundreds of draws take minutes to compile.
-            drawn = jax.random.uniform(rngs.params(), (len(paths), inputs, self.rank), minval=-1)
-            drawn = jax.lax.optimization_barrier(drawn * inputs**-0.5)
+            drawn = jax.random.uniform(rngs.params(), (len(paths), *inputs, self.rank), minval=-1)
+            drawn = jax.lax.optimization_barrier(drawn * inputs[-1] ** -0.5)
             for index, path in enumerate(paths):
-                (_, outputs), names = shapes[path]
+                (*_, outputs), names = shapes[path]
                 layers[path].adapter = LowRank(drawn[index], outputs, names, self.scale)
         return model
 

@@ -11,7 +11,17 @@ from jaxtrain.models.family import Family
 from jaxtrain.models.hf.settings import Tree, Unsupported
 
 # The weights depend on these. Any other key may be given beside `model.pretrained`.
-_FIXED = ("family", "layers", "dim", "heads", "kv_heads", "head_dim", "mlp_dim", "vocab_size")
+_FIXED: tuple[str, ...] = (
+    "family",
+    "layers",
+    "dim",
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "mlp_dim",
+    "vocab_size",
+)
+_FIXED += ("experts", "expert_dim", "shared_experts", "q_rank", "kv_rank", "rope_dim", "value_dim")
 
 
 def complete(section: Tree) -> Tree:
@@ -20,7 +30,7 @@ def complete(section: Tree) -> Tree:
     found = read_config(name, tuple(ignored) if isinstance(ignored, list | tuple) else (ignored,))
     tree = found.model_dump()
     given = {k: v for k, v in section.items() if v is not None or k not in _FIXED}
-    for key in _FIXED:
+    for key in (key for key in _FIXED if key in tree):
         if given.get(key, tree[key]) != tree[key]:
             raise UserError(
                 f"model.{key}={given[key]!s:.80}, and {name} has {tree[key]}; remove that key, or "

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from flax import nnx
 
-from jaxtrain.layers.attention import Attention
+from jaxtrain.layers.attention import SelfAttention
 from jaxtrain.models import llama
 from jaxtrain.models.hf.mapping import Mapping
 from jaxtrain.models.hf.settings import Tree, Windows
@@ -35,5 +35,5 @@ class Qwen2Config(Windowed):
         forced_splitting=r"\p{L}+|\p{N}| ?",
     )
 
-    def attention(self, rngs: nnx.Rngs, **options: Any) -> Attention:
+    def attention(self, rngs: nnx.Rngs, **options: Any) -> SelfAttention:
         return super().attention(rngs, bias=True)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from flax import nnx
 
-from jaxtrain.layers.attention import Attention
+from jaxtrain.layers.attention import SelfAttention
 from jaxtrain.models import llama
 from jaxtrain.models.hf.mapping import Mapping
 from jaxtrain.models.hf.settings import Same
@@ -28,6 +28,6 @@ class Qwen3Config(Windowed):
         llama.MODULES,
     )
 
-    def attention(self, rngs: nnx.Rngs, **options: Any) -> Attention:
+    def attention(self, rngs: nnx.Rngs, **options: Any) -> SelfAttention:
         bias = self.attention_bias
         return super().attention(rngs, bias=bias, out_bias=bias, qk_norm=self.norm)

@@ -1,7 +1,7 @@
 """The settings that every decoder has, and what follows from them."""
 
 import math
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -81,6 +81,14 @@ class DecoderConfig(Section):
     def window_at(self, layer: int) -> int | None:
         return None
 
+    def head_dims(self) -> tuple[int, int]:
+        """The width of a head's queries and keys, and that of its values."""
+        return self.head_dim, self.head_dim
+
+    def active_sizes(self, weights: dict[str, Any]) -> dict[str, float]:
+        """How many elements of each weight one token meets."""
+        return {name: weight.size for name, weight in weights.items()}
+
     def windows(self, length: int) -> list[int | None]:
         """Each layer's, in rows of this length."""
         return [binding_window(self.window_at(layer), length) for layer in range(self.layers)]
@@ -108,7 +116,7 @@ class DecoderConfig(Section):
                 heads=self.heads // shards("heads"),
                 kv_heads=spread_kv_heads(self.kv_heads) // shards("heads"),
                 head_dim=self.head_dim,
-                value_dim=self.head_dim,
+                value_dim=self.head_dims()[1],
                 dtype=dtype,
                 causal=True,
                 window=window,

@@ -11,6 +11,8 @@ from jaxtrain.section import Count, Positive, Section
 class LogConfig(Section):
     every: Count = 10
     """Steps between progress lines. `metrics.jsonl` has every step."""
+    expert_load_every: Count = 100
+    """Steps between rows that have each expert's load. The first and the last have it too."""
     peak_tflops: Positive | None = None
     """One device's peak rate, for MFU. By default the maker's figure, for GPUs that are known."""
     tensorboard: bool = True

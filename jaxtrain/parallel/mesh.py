@@ -10,11 +10,12 @@ from jax.sharding import AxisType, Mesh
 from pydantic import AfterValidator, model_validator
 
 from jaxtrain.errors import UserError, divisors
+from jaxtrain.parallel.rules import FOLDED
 from jaxtrain.section import Section
 
 log = logging.getLogger(__name__)
 
-AXES = ("data", "fsdp", "tensor")
+AXES = ("data", "fsdp", "expert", "tensor")
 """From the axis that communicates least to the one that communicates most."""
 
 
@@ -43,14 +44,16 @@ class MeshConfig(Section):
     """Shards of each layer's heads, MLP and vocabulary."""
     context: Unused = 1
     """Reserved."""
-    expert: Unused = 1
-    """Reserved."""
+    expert: Size = 1
+    """Shares of each layer's experts. For all other weights it is more FSDP."""
     pipeline: Unused = 1
     """Reserved."""
+    fold: bool = False
+    """Whether the `tensor` devices hold different experts, and not shards of the same ones."""
 
     @model_validator(mode="after")
     def _one_axis_takes_the_rest(self) -> Self:
-        self.fill(fsdp=1 if -1 in (self.data, self.tensor) else -1)
+        self.fill(fsdp=1 if -1 in (self.data, self.expert, self.tensor) else -1)
         if len(free := [axis for axis in AXES if getattr(self, axis) == -1]) > 1:
             raise ValueError(f"only one axis can be -1; set mesh.{free[0]} or mesh.{free[1]}")
         return self
@@ -79,7 +82,8 @@ class MeshConfig(Section):
         grid = np.array(ordered).reshape(tuple(sizes.values()))
         if any(_host(row[0]) != _host(row[-1]) for row in grid.reshape(-1, sizes["tensor"])):
             log.warning("mesh.tensor=%d spans hosts, which is usually slow", sizes["tensor"])
-        return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+        grid, axes = (grid[..., None], (*AXES, FOLDED)) if self.fold else (grid, AXES)
+        return Mesh(grid, axes, axis_types=(AxisType.Auto,) * len(axes))
 
 
 def _host(device: Any) -> int:

@@ -16,14 +16,22 @@ from jaxtrain.errors import UserError, divisors
 
 RULES: dict[str, tuple[str, ...]] = {
     # Activations
-    "batch": ("data", "fsdp"),  # rows, or their tokens end to end
-    "tokens": ("data", "fsdp", "tensor"),  # the same tokens between layers: sequence parallelism
+    "batch": ("data", "fsdp", "expert"),  # rows, or their tokens end to end
+    "tokens": ("data", "fsdp", "expert", "tensor"),  # the same between layers: sequence parallelism
     # Weights, and the features of the activations that they produce
-    "embed": ("fsdp",),
+    "embed": ("fsdp", "expert"),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
+    # The same of experts
+    "experts": ("expert",),
+    "expert_embed": ("fsdp",),
+    "expert_mlp": ("tensor",),
 }
+
+FOLDED = "folded"
+"""A mesh that has this axis, of one device, follows `FOLDED_RULES`."""
+FOLDED_RULES = RULES | {"experts": ("expert", "tensor"), "expert_mlp": ()}
 
 Names = tuple[str | None, ...]
 """One logical name for each axis of an array; None for an axis that is never split."""
@@ -32,7 +40,8 @@ Names = tuple[str | None, ...]
 def mesh_axes(name: str | None) -> tuple[str, ...]:
     """The mesh axes, of more than one device, that split a logical axis."""
     sizes = jax.sharding.get_abstract_mesh().shape
-    return tuple(axis for axis in (RULES[name] if name else ()) if sizes.get(axis, 1) > 1)
+    rules = FOLDED_RULES if FOLDED in sizes else RULES
+    return tuple(axis for axis in (rules[name] if name else ()) if sizes.get(axis, 1) > 1)
 
 
 def shards(name: str) -> int:
@@ -55,12 +64,17 @@ def per_device(function: Callable[..., Any], in_specs: Sequence[Any], out_specs:
     return jax.shard_map(function, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False)
 
 
+def named_axes(name: str) -> str:
+    """As the config has them: "mesh.data=2 × mesh.fsdp=4"."""
+    sizes = jax.sharding.get_abstract_mesh().shape
+    return " × ".join(f"mesh.{axis}={sizes[axis]}" for axis in mesh_axes(name))
+
+
 def check_divides(name: str, size: int, what: str) -> None:
     """Refuses a mesh that would split `what`, whose logical axis is `name`, unevenly."""
     if size % shards(name):
-        sizes = jax.sharding.get_abstract_mesh().shape
-        axes = " × ".join(f"mesh.{axis}={sizes[axis]}" for axis in mesh_axes(name))
-        raise UserError(f"{axes} does not divide {what}; use {divisors(size)}")
+        advice = "make that" if len(mesh_axes(name)) > 1 else "use"
+        raise UserError(f"{named_axes(name)} does not divide {what}; {advice} {divisors(size)}")
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))

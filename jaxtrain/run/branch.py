@@ -9,7 +9,7 @@ from jaxtrain.checkpoint.part import Progress
 from jaxtrain.config import Config
 from jaxtrain.errors import UserError
 from jaxtrain.fitting import check_tokenizer
-from jaxtrain.folder import OF_THE_ORDER, OF_THE_STATE, RunFolder, changes
+from jaxtrain.folder import OF_THE_ORDER, RunFolder, changes, is_of_the_state
 from jaxtrain.hub import Repository
 from jaxtrain.parallel.hosts import together
 from jaxtrain.stored import StoredStep, find_step
@@ -39,7 +39,7 @@ def open_branch(name: str, config: Config, data_digest: str) -> Branch:
     record = together(source.run.read_record)
     changed = changes(record, config)
     for key, (theirs, ours) in sorted(changed.items()):
-        if key.startswith(OF_THE_STATE):
+        if is_of_the_state(key, config):
             raise UserError(
                 f"run.start_from={name} has {key}={theirs}, and this run has {key}={ours}; make "
                 "them equal, or take the weights alone with jaxtrain export and model.pretrained"

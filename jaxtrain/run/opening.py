@@ -85,7 +85,7 @@ def open_run(config: Config) -> Iterator[Run]:
         stack.callback(checkpoints.close)
         train = {"steps": steps, "epochs": None, "attention": record["attention"]["backend"]}
         settled = amend(config, "train", **train, microbatches=layout.train.microbatches)
-        settled = settled.model_copy(update={"mesh": layout.mesh})
+        settled = settled.model_copy(update={"mesh": layout.mesh, "moe": layout.moe})
         parts = (corpus, folder, history, start, checkpoints, signals, timesheet, examples)
         try:
             yield Run(settled, mesh, start.progress, *parts)

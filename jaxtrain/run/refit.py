@@ -35,19 +35,23 @@ def refit(config: Config) -> Config:
 def fit_devices(config: Config, meant: int, devices: list) -> Config:
     """Keeps the global batch, and as far as it can each device's share of memory.
 
-    So `data` shrinks before `fsdp`, and `fsdp` before `tensor`, and the microbatches become more.
+    So `data` shrinks first, then `fsdp`, `expert` and `tensor`, and the microbatches become more.
     """
     full, train = config.mesh.sizes(meant), config.train
-    rows = train.microbatch_size / (full["data"] * full["fsdp"])
-    for tensor, fsdp in itertools.product(_divisors(full["tensor"]), _divisors(len(devices))):
-        data, left = divmod(len(devices), tensor * fsdp)
-        own_rows, odd = divmod(train.batch_size, data * fsdp or 1)
-        if left or odd or fsdp * tensor > full["fsdp"] * full["tensor"]:
+    rows = train.microbatch_size / (meant // full["tensor"])
+    choices = map(_divisors, (full["tensor"], full["expert"], len(devices)))
+    for tensor, expert, fsdp in itertools.product(*choices):
+        data, left = divmod(len(devices), shards := tensor * expert * fsdp)
+        own_rows, odd = divmod(train.batch_size, data * fsdp * expert or 1)
+        if left or odd or shards > meant // full["data"]:
             continue
         fewest = math.ceil(own_rows / rows)
         parts = min((n for n in _divisors(own_rows) if n >= fewest), default=own_rows)
-        fitted = amend(config, "mesh", data=data, fsdp=fsdp, tensor=tensor)
+        fitted = amend(config, "mesh", data=data, fsdp=fsdp, expert=expert, tensor=tensor)
         fitted = amend(fitted, "train", microbatches=parts)
+        if config.moe:
+            group = expert * tensor if config.mesh.fold else expert
+            fitted = amend(fitted, "moe", hosts=math.gcd(config.moe.hosts, group))
         try:
             check_layout(fitted, fitted.mesh.build(devices))
         except UserError:

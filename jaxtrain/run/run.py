@@ -31,11 +31,12 @@ from jaxtrain.monitor.metrics import MetricsFile, Row, iter_rows
 from jaxtrain.monitor.mirrors import Mirrors
 from jaxtrain.monitor.peak import peak_tflops
 from jaxtrain.parallel.hosts import check_same, from_primary, is_primary, together
+from jaxtrain.parallel.mesh import AXES
 from jaxtrain.run.history import History
 from jaxtrain.run.rollback import Rollback
 from jaxtrain.run.start import Start
 from jaxtrain.train.divergence import WINDOW, Divergence
-from jaxtrain.train.hooks import Evaluate, Log, Profile
+from jaxtrain.train.hooks import Evaluate, Log, Periodic, Profile
 from jaxtrain.train.loop import Hook
 from jaxtrain.train.saving import Save, Signals
 from jaxtrain.train.state import TrainState
@@ -131,7 +132,8 @@ class Run:
         peak = config.log.peak_tflops or peak_tflops(kind, config.train.dtype)
         mirrors = Mirrors(config.log, self._folder.path, config.model_dump(), resumed, last)
         display = Display(last, config.log.every)
-        return Log(metrics, display, peak and peak * self.mesh.size, mirrors, self._timesheet)
+        peak, loads = peak and peak * self.mesh.size, Periodic(config.log.expert_load_every, last)
+        return Log(metrics, display, peak, mirrors, self._timesheet, loads)
 
     def _guards(self, metrics: MetricsFile | None) -> list[Hook]:
         def before_saving() -> None:
@@ -182,8 +184,13 @@ class Run:
             for weights in (step.shapes.weights, step.shapes.params)
         )
         share = f", of which {trained:,} are trained" if trained < count else ""
+        if (active := round(sum(model.active_sizes(step.shapes.weights).values()))) < count:
+            share = f" ({active:,} for each token){share}"
         log.info("%s with %s parameters%s, in %s", model.family, f"{count:,}", share, train.dtype)
-        layout = ", ".join(f"{axis} {size}" for axis, size in self.mesh.shape.items())
+        if is_primary() and (reason := model.hf.why_not(model)):
+            log.warning("this model will train, evaluate and generate, but not export: %s", reason)
+        layout = ", ".join(f"{axis} {self.mesh.shape[axis]}" for axis in AXES)
+        layout += ", folded" * self.config.mesh.fold
         kernel = train.attention
         how = "no kernel, for model.attention_dropout, in" if model.attention_dropout else kernel
         log.info("%d × %s (%s); %s attention", self.mesh.size, device.device_kind, layout, how)

@@ -1,25 +1,31 @@
 """Ways to execute a model's blocks. None of them changes the result."""
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain.layers import linear
+from jaxtrain.layers import linear, router
+from jaxtrain.layers.router import Tally
+from jaxtrain.layers.weights import narrowed
 from jaxtrain.train.config import TrainConfig
 from kernels_pallas import attention
 
-_SAVED = {"selective": (linear.OUTPUTS, attention.RESIDUALS), "full": ()}
+_SAVED = {
+    "selective": (router.CHOICES, linear.OUTPUTS, attention.RESIDUALS),
+    "full": (router.CHOICES,),
+}
 
 
 def run_blocks(
     blocks: Sequence[nnx.Module], hidden: jax.Array, context: Any, config: TrainConfig
-) -> jax.Array:
-    """Applies `block(hidden, context, layer)` for each block in turn."""
+) -> tuple[jax.Array, list[Tally]]:
+    """Applies `block(hidden, context, layer)` for each block in turn, and gives their tallies."""
 
-    def apply(block: Any, hidden: jax.Array, context: Any, layer: Any) -> jax.Array:
+    def apply(block: Any, hidden: jax.Array, context: Any, layer: Any) -> tuple[jax.Array, Tally]:
         return block(hidden, context, layer)
 
     def rematerialised(prevent_cse: bool) -> Any:
@@ -31,25 +37,26 @@ def run_blocks(
     # Under `jit`, like blocks are traced once. A loop by itself keeps XLA from undoing the remat.
     alone, in_loop = (jax.jit(rematerialised(prevent_cse)) for prevent_cse in (True, False))
 
-    def stack(*weights: jax.Array) -> jax.Array:
-        # Matrices are cast before every use, so their stacked copy need be no wider.
-        return jnp.stack([w.astype(hidden.dtype) if w.ndim > 1 else w for w in weights])
-
-    def body(hidden: jax.Array, inputs: tuple[list, jax.Array]) -> tuple[jax.Array, None]:
+    def body(hidden: jax.Array, inputs: tuple[list, jax.Array]) -> tuple[jax.Array, list[Tally]]:
+        tallies = []
         for offset, block in enumerate(inputs[0]):
-            hidden = in_loop(block, hidden, context, inputs[1] + offset)
-        return hidden, None
+            hidden, tally = in_loop(block, hidden, context, inputs[1] + offset)
+            tallies.append(tally)
+        return hidden, tallies
 
+    tallies = []
     for first, period, repeats in _cycles(blocks, config.scan):
         if repeats == 1:
-            hidden = alone(blocks[first], hidden, context, first)
+            hidden, tally = alone(blocks[first], hidden, context, first)
+            tallies.append(tally)
         else:
             starts = range(first, first + period * repeats, period)
-            stacked = jax.tree.map(
-                stack, *([blocks[at + i] for i in range(period)] for at in starts)
-            )
-            hidden = jax.lax.scan(body, hidden, (stacked, jnp.array(starts)))[0]
-    return hidden
+            turns = ([narrowed(blocks[s + i], hidden.dtype) for i in range(period)] for s in starts)
+            stacked = jax.tree.map(lambda *weights: jnp.stack(weights), *turns)
+            hidden, by_turn = jax.lax.scan(body, hidden, (stacked, jnp.array(starts)))
+            for turn in range(repeats):
+                tallies += jax.tree.map(itemgetter(turn), by_turn)
+    return hidden, tallies
 
 
 def _cycles(blocks: Sequence[nnx.Module], scan: bool) -> Iterator[tuple[int, int, int]]:

@@ -7,7 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxtrain.layers.router import Tally
+from jaxtrain.layers.weights import named_weights
 from jaxtrain.objectives import Objective, RelativeObjective, Terms
+from jaxtrain.parallel.dispatch import MoeConfig
 from jaxtrain.parallel.rules import constrain
 from jaxtrain.train.blocks import run_blocks
 from jaxtrain.train.config import TrainConfig
@@ -21,33 +24,48 @@ class Loss:
     blueprint: Blueprint
     objective: Objective | RelativeObjective
     config: TrainConfig
+    moe: MoeConfig
 
     def evaluate(self, state: TrainState, batch: Any) -> tuple[Terms, Terms]:
-        """Each term's sum and its denominator, with no dropout."""
+        """Each of the objective's terms' sum and its denominator, with no dropout."""
 
         def microbatch(part: Any) -> Terms:
-            return self._sums(state.weights, part, None, self._reference(state, part))
+            return self._sums(state.weights, part, None, self._reference(state, part))[0]
 
         return accumulate(microbatch, batch, self.config), self.objective.denominators(batch)
 
-    def gradients(self, state: TrainState, batch: Any, keys: jax.Array) -> tuple[Terms, Params]:
-        """Each term, and the gradient of their total. `keys` holds a dropout key for each row."""
+    def gradients(
+        self, state: TrainState, batch: Any, keys: jax.Array
+    ) -> tuple[Terms, Params, list[Tally]]:
+        """Each term, the gradient of their total, and each block's tally.
+
+        `keys` holds a dropout key for each row.
+        """
         # A batch with no targets has a loss of 0, and not 0 / 0.
         counts = {k: jnp.where(n == 0, 1, n) for k, n in self.objective.denominators(batch).items()}
+        tokens = jnp.maximum(self.work(state, batch)["tokens"], 1)
 
-        def total(params: Params, *inputs: Any) -> tuple[jax.Array, Terms]:
-            terms = {
-                k: s / counts[k] for k, s in self._sums(state.frozen | params, *inputs).items()
-            }
-            return jnp.asarray(sum(terms.values())), terms
+        def total(params: Params, *inputs: Any) -> tuple[jax.Array, tuple[Terms, list[Tally]]]:
+            sums, tallies = self._sums(state.weights | params, *inputs)
+            terms = {name: value / counts[name] for name, value in sums.items()}
+            for tally in tallies:
+                for name, value in tally.get("losses", {}).items():
+                    terms[name] = terms.get(name, 0) + value / tokens
+            return jnp.asarray(sum(terms.values())), (terms, tallies)
 
-        def microbatch(inputs: tuple[Any, jax.Array]) -> tuple[Terms, Params]:
-            reference = self._reference(state, inputs[0])
-            grads, terms = jax.grad(total, has_aux=True)(state.params, *inputs, reference)
+        def microbatch(inputs: tuple[Any, jax.Array]) -> tuple[Terms, Params, list[Tally]]:
+            others = (*inputs, self._reference(state, inputs[0]))
+            grads, (terms, tallies) = jax.grad(total, has_aux=True)(state.params, *others)
             specs = jax.tree.map(lambda sharding: sharding.spec, self.blueprint.shardings.params)
-            return terms, jax.lax.with_sharding_constraint(grads, specs)
+            return terms, jax.lax.with_sharding_constraint(grads, specs), tallies
 
         return accumulate(microbatch, (batch, keys), self.config)
+
+    def observe(self, state: TrainState, tallies: list[Tally]) -> tuple[Params, Terms]:
+        """The next buffers and the model's own metrics, from the tallies of a whole batch."""
+        model = self.blueprint.model(state.weights)
+        metrics, weights = model.observe(tallies), named_weights(model)
+        return {name: weights[name][...] for name in state.buffers}, metrics
 
     def work(self, state: TrainState, batch: Any) -> Terms:
         """The tokens in the batch, and the FLOPs of a step on them."""
@@ -55,28 +73,31 @@ class Loss:
         forward = work["forward"] * (2 if state.reference else 1)
         return {"tokens": work["tokens"], "flops": forward + work["backward"]}
 
-    def _sums(self, weights: Params, batch: Any, keys: jax.Array | None, reference: tuple) -> Terms:
-        return self.objective.sums(*self._forward(weights, batch, keys), batch, *reference)
+    def _sums(
+        self, weights: Params, batch: Any, keys: jax.Array | None, reference: tuple
+    ) -> tuple[Terms, list[Tally]]:
+        head, hidden, tallies = self._forward(weights, batch, keys)
+        return self.objective.sums(head, hidden, batch, *reference), tallies
 
     def _reference(self, state: TrainState, batch: Any) -> tuple:
         """The objective's further arguments."""
         if not isinstance(self.objective, RelativeObjective):
             return ()
-        head, hidden = self._forward(state.frozen | state.reference, batch, None)
+        head, hidden, _ = self._forward(state.frozen | state.reference, batch, None)
         return (self.objective.score(head, hidden, batch),)
 
     def _forward(
         self, weights: Params, batch: Any, keys: jax.Array | None
-    ) -> tuple[Any, jax.Array]:
-        """The model's last part, and its input."""
+    ) -> tuple[Any, jax.Array, list[Tally]]:
+        """The model's last part, its input, and the blocks' tallies."""
         model = self.blueprint.model(weights)
-        context = model.context(batch, keys, self.config.attention)
+        context = model.context(batch, keys, self.config.attention, self.moe)
         hidden = model.first(batch, context, jnp.dtype(self.config.dtype))
-        return model.last(), run_blocks(model.blocks, hidden, context, self.config)
+        return model.last(), *run_blocks(model.blocks, hidden, context, self.config)
 
 
 def accumulate(function: Callable[[Any], Any], batch: Any, config: TrainConfig) -> Any:
-    """Sums `function` over the microbatches of `batch`, in float32.
+    """Sums `function` over the microbatches of `batch`, in float32 or, for counts, int32.
 
     Microbatch `i` of `n` is rows `i::n`, so no row leaves its device.
     """
@@ -90,7 +111,9 @@ def accumulate(function: Callable[[Any], Any], batch: Any, config: TrainConfig) 
     def add(total: Any, part: Any) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, total, once(part)), None
 
+    def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+        return jnp.zeros(like.shape, jnp.int32 if like.dtype == jnp.int32 else jnp.float32)
+
     once, parts = jax.jit(function), jax.tree.map(split, batch)
     shapes = jax.eval_shape(once, jax.tree.map(lambda x: x[0], parts))
-    zeros = jax.tree.map(lambda s: jnp.zeros(s.shape, jnp.float32), shapes)
-    return jax.lax.scan(add, zeros, parts)[0]
+    return jax.lax.scan(add, jax.tree.map(zeros, shapes), parts)[0]

@@ -85,8 +85,12 @@ class Log(Hook):
     """Of all the devices together."""
     mirrors: Mirrors
     timesheet: Timesheet
+    loads: Periodic
+    """When a row keeps each expert's load, which would otherwise be most of the file."""
 
     def record(self, row: Row) -> None:
+        if row["step"] > 1 and not self.loads.is_due(row["step"]):
+            row = {key: value for key, value in row.items() if key != "expert_load"}
         if self.peak_tflops and "tflops" in row:
             row = row | {"mfu": row["tflops"] / self.peak_tflops}
         self.file.append(row)

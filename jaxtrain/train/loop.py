@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import jax
@@ -103,4 +104,5 @@ class _Ledger:
 
 
 def _on_host(metrics: Row) -> Row:
-    return {name: np.asarray(value).tolist() for name, value in jax.device_get(metrics).items()}
+    plain = partial(jax.tree.map, lambda leaf: np.asarray(leaf).tolist())
+    return {name: plain(value) for name, value in jax.device_get(metrics).items()}

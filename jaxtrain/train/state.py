@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from jaxtrain.layers.weights import dotted, named_weights, names_of
+from jaxtrain.layers.weights import Buffer, dotted, named_weights, names_of
 from jaxtrain.parallel.rules import spec
 
 Params = dict[str, jax.Array]
@@ -26,14 +26,24 @@ class TrainState(NamedTuple):
     params: Params
     """The weights that are trained."""
     optimizer: optax.OptState
+    buffers: Params
+    """The weights that the model moves itself, such as a router's bias."""
     frozen: Params
     """The other weights."""
     reference: Params
-    """`params` as they began, if the objective compares with them."""
+    """`params` and `buffers` as they began, if the objective compares with them."""
 
     @property
     def weights(self) -> Params:
-        return self.frozen | self.params
+        return self.frozen | self.buffers | self.params
+
+    def with_weights(self, weights: dict[str, Any]) -> "TrainState":
+        """With these weights alone, each in the field that has its name."""
+        params, buffers, frozen = (
+            {name: weights[name] for name in part if name in weights}
+            for part in (self.params, self.buffers, self.frozen)
+        )
+        return self._replace(params=params, buffers=buffers, frozen=frozen)
 
     def parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The fields that change from step to step, and those that never do."""
@@ -89,21 +99,14 @@ class Blueprint:
     def initialize(self, seed: int, given: Params) -> TrainState:
         """The first state. Each device draws its own shards of the weights that are not `given`."""
         state = self.initializer(given)(seed, given)
-        weights = state.weights | given
-        return state._replace(
-            params={name: weights[name] for name in self.shapes.params},
-            frozen={name: weights[name] for name in self.shapes.frozen},
-        )
+        fields = {name: getattr(self.shapes, name) for name in ("params", "buffers", "frozen")}
+        return state._replace(**fields).with_weights(state.weights | given)
 
     def initializer(self, given: Collection[str] = ()) -> Any:
         """A jitted function from a seed and the `given` weights to the rest of the first state."""
 
         def without_given(state: TrainState) -> TrainState:
-            params, frozen = (
-                {name: value for name, value in weights.items() if name not in given}
-                for weights in (state.params, state.frozen)
-            )
-            return state._replace(params=params, frozen=frozen)
+            return state.with_weights({k: v for k, v in state.weights.items() if k not in given})
 
         def init(seed: jax.Array, given: Params) -> TrainState:
             key = jax.random.fold_in(jax.random.key(seed), _WEIGHTS)
@@ -112,11 +115,13 @@ class Blueprint:
         return jax.jit(init, out_shardings=without_given(self.shardings))
 
     def _new_state(self, model: nnx.Module, given: Params) -> TrainState:
-        params = {path: variable[...] for path, variable in named_weights(model).items()} | given
+        variables = named_weights(model)
+        params = {path: variable[...] for path, variable in variables.items()} | given
         frozen = {path: params.pop(path) for path in sorted(self._freeze(list(params)))}
         reference = jax.tree.map(jnp.copy, params) if self._keeps_reference else {}
+        buffers = {k: params.pop(k) for k in list(params) if isinstance(variables[k], Buffer)}
         step = jnp.zeros((), jnp.int32)
-        return TrainState(step, params, self._optimizer.init(params), frozen, reference)
+        return TrainState(step, params, self._optimizer.init(params), buffers, frozen, reference)
 
 
 def dropout_keys(seed: int, step: jax.Array, rows: int) -> jax.Array:

@@ -33,7 +33,7 @@ class Step:
         state = loss.blueprint.shardings
         self._train = self._jit(self._step, (state, everywhere), donate_argnums=0)
         self._evaluate = self._jit(loss.evaluate, everywhere)
-        self._gradients = self._jit(self._raw_gradients, (everywhere, state.params))
+        self._gradients = self._jit(self._raw_gradients, (everywhere, state.params, everywhere))
 
     def init(self, weights: Params | None = None) -> TrainState:
         """The first state, with these weights, placed as `shapes` says, and the others drawn."""
@@ -48,7 +48,7 @@ class Step:
 
     def gradients(self, state: TrainState, batch: Any) -> tuple[Terms, Params]:
         """The terms and the gradients that the next step would have, before clipping."""
-        return self._gradients(state, batch)
+        return self._gradients(state, batch)[:2]
 
     def model(self, state: TrainState) -> Any:
         """The NNX module with the state's weights."""
@@ -58,15 +58,16 @@ class Step:
         """The step for a batch of these shapes, ready to compile. It needs no real device."""
         return self._train.lower(self.shapes, batch)
 
-    def _raw_gradients(self, state: TrainState, batch: Any) -> tuple[Terms, Params]:
+    def _raw_gradients(self, state: TrainState, batch: Any) -> tuple[Terms, Params, list]:
         keys = dropout_keys(self._seed, state.step + 1, self._loss.config.batch_size)
         return self._loss.gradients(state, batch, keys)
 
     def _step(self, state: TrainState, batch: Any) -> tuple[TrainState, Terms]:
         work = self._loss.work(state, batch)
-        terms, grads = self._raw_gradients(state, batch)
-        state, metrics = self._update(state, terms, grads)
-        return state, terms | metrics | work
+        terms, grads, tallies = self._raw_gradients(state, batch)
+        buffers, observed = self._loss.observe(state, tallies)
+        state, metrics = self._update(state, terms, grads, buffers)
+        return state, terms | metrics | observed | work
 
     def _jit(self, function: Callable[..., Any], out_shardings: Any, **options: Any) -> Any:
         @wraps(function)

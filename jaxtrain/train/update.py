@@ -20,7 +20,9 @@ class Update:
     """From the step, counted from 1, to its share of the peak."""
     clip_norm: float | None
 
-    def __call__(self, state: TrainState, terms: Terms, grads: Params) -> tuple[TrainState, Terms]:
+    def __call__(
+        self, state: TrainState, terms: Terms, grads: Params, buffers: Params
+    ) -> tuple[TrainState, Terms]:
         """Clips and applies `grads`. If they or a term are not finite, only the step changes."""
         step, norm = state.step + 1, optax.tree.norm(grads)
         is_finite = jnp.isfinite(jnp.stack([norm, *terms.values()])).all()
@@ -29,6 +31,7 @@ class Update:
         factor = self.schedule(step)
         updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
         params = optax.apply_updates(state.params, optax.tree.scale(factor, updates))
-        kept = optax.tree.where(is_finite, (params, optimizer), (state.params, state.optimizer))
+        moved = {"params": params, "optimizer": optimizer, "buffers": buffers}
+        kept = optax.tree.where(is_finite, moved, {name: getattr(state, name) for name in moved})
         metrics = {"grad_norm": norm, "lr": self.peak_lr * factor, "skipped": ~is_finite}
-        return state._replace(step=step, params=kept[0], optimizer=kept[1]), metrics
+        return state._replace(step=step, **kept), metrics

@@ -20,10 +20,10 @@ def write(folder, *overrides, settings=None):
         lambda: {k: v[...] for k, v in named_weights(model.build(nnx.Rngs(0))).items()}
     )
     rng = np.random.default_rng(0)
-    tensors = {
-        tensor.name: rng.normal(len(tensor.shape) == 1, 0.1, tensor.shape).astype(np.float32)
-        for tensor in model.hf.tensors(model, shapes)
-    }
+    tensors = {}
+    for tensor in model.hf.tensors(model, shapes):
+        values = rng.normal(len(tensor.shape) == 1, 0.1, tensor.shape).astype(np.float32)
+        tensors |= tensor.unstack(values)
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(model.hf.write(model) | (settings or {})))

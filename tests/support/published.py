@@ -17,6 +17,9 @@ LLAMA3 = ORIGINAL | {"rope_type": "llama3", "low_freq_factor": 0.25, "high_freq_
 YARN = ORIGINAL | {"rope_type": "yarn", "beta_fast": 1.0, "beta_slow": 0.1}
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0}
 LOCAL = {"rope_type": "default", "rope_theta": 20.0}
+SPARSE = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+LATENT = SHAPE | SPARSE | {"num_key_value_heads": 4, "n_routed_experts": 8, "kv_lora_rank": 12}
+LATENT |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 10}
 
 MODELS = {
     "llama": ("llama", GROUPED | {"head_dim": 16, "pad_token_id": 3}),
@@ -42,6 +45,24 @@ MODELS = {
     ),
     "gpt_neox": ("gpt_neox", SHAPE | {"rotary_pct": 0.5}),
     "gpt_neox-serial": ("gpt_neox", SHAPE | {"use_parallel_residual": False, "hidden_act": "relu"}),
+    "mixtral": ("mixtral", GROUPED | {"num_local_experts": 4, "sliding_window": 5}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        GROUPED | SPARSE | {"num_experts": 6, "mlp_only_layers": [1], "head_dim": 16},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        LATENT
+        | {"q_lora_rank": 20, "first_k_dense_replace": 1, "n_shared_experts": 2}
+        | {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+        | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    ),
+    "deepseek_v3-plain": (
+        "deepseek_v3",
+        LATENT
+        | {"q_lora_rank": None, "first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}
+        | {"rope_interleave": False, "norm_topk_prob": False, "attention_bias": True},
+    ),
 }
 ONE_OF_EACH = [name for name in MODELS if "-" not in name]
 
@@ -58,10 +79,14 @@ def save(name, folder, dtype="float32", **options):
     model = transformers.AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in [*model.parameters(), *router_biases(model)]:
             parameter += 0.15 * torch.randn_like(parameter)
     model.to(getattr(torch, dtype)).save_pretrained(folder, **options)
     return load(folder)
+
+
+def router_biases(model):
+    return [buffer for name, buffer in model.named_buffers() if "correction_bias" in name]
 
 
 def load(folder):

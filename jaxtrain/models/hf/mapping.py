@@ -9,8 +9,15 @@ import numpy as np
 
 from jaxtrain.models.hf.settings import Only, Setting, Tree, Unsupported
 
-CARRIED = ("bos_token_id", "eos_token_id", "pad_token_id", "sep_token_id", "unk_token_id")
-"""Settings that mean nothing to training, and that an export passes on."""
+CARRIED = (
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "sep_token_id",
+    "unk_token_id",
+    "router_aux_loss_coef",
+)
+"""Settings that an export passes on, unless the model has values of its own for them."""
 
 # These record where a file came from, or steer inference, or heads other than the language model's.
 _INERT = re.compile(
@@ -24,7 +31,10 @@ _INERT = re.compile(
 
 @dataclass(frozen=True)
 class Tensor:
-    """One tensor of theirs, and the weights of ours that it holds: one, or several fused."""
+    """One tensor of theirs, and the weights of ours that it holds: one, or several fused.
+
+    With `#` in its name, it stands for one tensor for each expert, stacked.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -33,9 +43,26 @@ class Tensor:
     groups: int
     """Fused parts take turns along the outputs this many times."""
 
+    @property
+    def is_stack(self) -> bool:
+        return "#" in self.name
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is kept in float32 beside narrower ones. Rounded, it would move choices."""
+        return self.parts[0].endswith(".router.bias")
+
+    def names(self) -> list[str]:
+        """In the files."""
+        experts = range(self.shape[0] if self.is_stack else 1)
+        return [self.name.replace("#", str(expert)) for expert in experts]
+
+    def unstack(self, tensor: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip(self.names(), tensor if self.is_stack else [tensor], strict=True))
+
     def split(self, tensor: np.ndarray) -> dict[str, np.ndarray]:
         """A table comes without its padding."""
-        tensor = tensor.T if self.is_transposed else tensor
+        tensor = tensor.mT if self.is_transposed else tensor
         if len(self.parts) == 1:
             return {self.parts[0]: tensor}
         inputs = tensor.shape[:-1]
@@ -45,7 +72,7 @@ class Tensor:
     def join(self, weights: dict[str, np.ndarray]) -> np.ndarray:
         """The inverse of `split`."""
         tensor = self.fuse([weights[part] for part in self.parts])
-        return (tensor.T if self.is_transposed else tensor)[: self.shape[0]]
+        return (tensor.mT if self.is_transposed else tensor)[: self.shape[0]]
 
     def fuse(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         if len(parts) == 1:
@@ -62,7 +89,10 @@ class Mapping:
     settings: tuple[Setting, ...]
     """In the order in which they are read."""
     modules: dict[str, str]
-    """Ours to theirs, with `*` for a layer's number. Those with one name of theirs are fused."""
+    """Ours to theirs, with `*` for a layer's number and `#` for an expert's.
+
+    Those with one name of theirs are fused. A single weight may be named in full.
+    """
     inert: tuple[str, ...] = ()
     """Further settings that change nothing which is computed."""
     is_transposed: bool = True
@@ -91,6 +121,14 @@ class Mapping:
                 )
         return ours
 
+    def why_not(self, config: Any) -> str | None:
+        """Why their architecture cannot express this model, or None if it can."""
+        try:
+            self.write(config)
+        except Unsupported as error:
+            return f"transformers' {self.model_type} cannot have {error}"
+        return None
+
     def write(self, config: Any) -> Tree:
         tree: Tree = {"architectures": [self.architecture], "model_type": self.model_type}
         for setting in self.settings:
@@ -107,8 +145,9 @@ class Mapping:
             if not module.endswith(".adapter"):
                 layer = "".join(re.findall(r"\d+", module))
                 pattern = re.sub(r"\d+", "*", module)
-                theirs = self.modules[pattern].replace("*", layer)
-                key = (int(layer or -1), f"{theirs}.{'bias' if leaf == 'bias' else 'weight'}")
+                usual = f"{self.modules[pattern]}.{'bias' if leaf == 'bias' else 'weight'}"
+                theirs = self.modules.get(f"{pattern}.{leaf}", usual).replace("*", layer)
+                key = (int(layer or -1), theirs)
                 found.setdefault(key, []).append((order.index(pattern), name))
         tensors = []
         for (_, theirs), named in sorted(found.items()):
@@ -119,5 +158,6 @@ class Mapping:
             shape = (*inputs, outputs * len(parts))
             flip = self.is_transposed and parts[0].endswith(".kernel")
             groups = config.heads if self.is_fused_by_head else 1
-            tensors.append(Tensor(theirs, shape[::-1] if flip else shape, parts, flip, groups))
+            shape = (*shape[:-2], shape[-1], shape[-2]) if flip else shape
+            tensors.append(Tensor(theirs, shape, parts, flip, groups))
         return tensors

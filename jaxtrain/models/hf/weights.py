@@ -1,8 +1,9 @@
 """Reads a published model's safetensors into sharded weights, one tensor at a time."""
 
 import hashlib
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from jaxtrain.hub import Repository
 from jaxtrain.models.family import Family
 from jaxtrain.models.hf.mapping import Tensor
 from jaxtrain.models.pretrained import read_config
+
+log = logging.getLogger(__name__)
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -40,22 +43,33 @@ class PretrainedWeights:
         self._repository = Repository(self._name)
         self._files = _files(self._repository)
         stored = self._list(is_text_part="vision_config" in config.ignore)
+        stored = _without_further_predictions(stored, self._name)
         self._sources = self._match(config, stored)
-        dtypes = {_DTYPES[source.dtype] for source in self._sources.values()}
+        usual = (sources for tensor, sources in self._sources.items() if not tensor.is_exact)
+        dtypes = {_DTYPES[source.dtype] for sources in usual for source in sources}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
-        """The narrowest that holds them all."""
+        """The narrowest that holds them all, but for those that are kept exact."""
 
     def load(self) -> dict[str, jax.Array]:
         """float32 weights, placed as the shapes say. The host holds one tensor at a time."""
         weights = {}
         for tensor in self._sources:
-            for name, values in self.read(tensor).items():
-                weights[name] = _place(values, self._shapes[name])
+            if tensor.is_stack:
+                (name,) = tensor.parts
+                weights[name] = _place(self._experts(tensor), self._shapes[name])
+            else:
+                for name, values in self.read(tensor).items():
+                    weights[name] = _place(values.__getitem__, self._shapes[name])
         return weights
 
-    def read(self, tensor: Tensor) -> dict[str, np.ndarray]:
+    def read(self, tensor: Tensor, experts: slice = slice(None)) -> dict[str, np.ndarray]:
         """The weights in one tensor, as they are stored."""
-        return tensor.split(_read(self._sources[tensor]))
+        found = [_read(source) for source in self._sources[tensor][experts]]
+        return tensor.split(np.stack(found) if tensor.is_stack else found[0])
+
+    def _experts(self, tensor: Tensor) -> Callable[[Any], np.ndarray]:
+        """A host reads only those that its devices hold."""
+        return lambda index: self.read(tensor, index[0])[tensor.parts[0]][:, *index[1:]]
 
     def fingerprint(self) -> str:
         return _fingerprint(self._files)
@@ -74,6 +88,8 @@ class PretrainedWeights:
                     key, header = name, file.get_slice(name)
                     if _BUFFER.fullmatch(name) or (is_text_part and _VISION.fullmatch(name)):
                         continue
+                    if 0 in header.get_shape():  # As of shared experts where there are none.
+                        continue
                     for prefix, replacement in _TEXT_PART.items() if is_text_part else ():
                         key = re.sub(prefix, replacement, key)
                     if key in stored:
@@ -81,7 +97,7 @@ class PretrainedWeights:
                     stored[key] = _Stored(path, name, tuple(header.get_shape()), header.get_dtype())
         return stored
 
-    def _match(self, config: Family, stored: dict[str, _Stored]) -> dict[Tensor, _Stored]:
+    def _match(self, config: Family, stored: dict[str, _Stored]) -> dict[Tensor, list[_Stored]]:
         def take(name: str) -> _Stored | None:
             # A model that was saved without its head has no prefix on its names.
             return stored.pop(name, None) or stored.pop(name.partition(".")[2], None)
@@ -90,21 +106,14 @@ class PretrainedWeights:
         embedding, head = map(take, names)
         if config.tie_embeddings or read_config(self._name, config.ignore).tie_embeddings:
             embedding, head = embedding or head, head or embedding
-        tables, sources = dict(zip(names, (embedding, head), strict=True)), {}
-        for tensor in config.hf.tensors(config, self._shapes):
-            if (source := tables.get(tensor.name) or take(tensor.name)) is None:
-                raise UserError(f"{self._name} has no tensor {tensor.name}, which its config needs")
-            if source.dtype not in _DTYPES:
-                raise UserError(
-                    f"{source.file}: {source.name} is {source.dtype}; use a model in float32, "
-                    "bfloat16 or float16"
-                )
-            if source.shape != tensor.shape:
-                raise UserError(
-                    f"{source.file}: {source.name} has the shape {source.shape}, and the model's "
-                    f"config needs {tensor.shape}"
-                )
-            sources[tensor] = source
+        tables = dict(zip(names, (embedding, head), strict=True))
+        sources = {
+            tensor: [
+                self._checked(tensor, name, tables.get(name) or take(name))
+                for name in tensor.names()
+            ]
+            for tensor in config.hf.tensors(config, self._shapes)
+        }
         if stored:
             raise UserError(
                 f"{self._name} has {len(stored)} tensor(s) for which its config has no place, "
@@ -117,6 +126,29 @@ class PretrainedWeights:
                 "model.tie_embeddings=false"
             )
         return sources
+
+    def _checked(self, tensor: Tensor, name: str, source: _Stored | None) -> _Stored:
+        if source is None:
+            raise UserError(f"{self._name} has no tensor {name}, which its config needs")
+        if source.dtype not in _DTYPES:
+            raise UserError(
+                f"{source.file}: {source.name} is {source.dtype}; use a model in float32, "
+                "bfloat16 or float16"
+            )
+        if source.shape != (shape := tensor.shape[1:] if tensor.is_stack else tensor.shape):
+            raise UserError(
+                f"{source.file}: {source.name} has the shape {source.shape}, and the model's "
+                f"config needs {shape}"
+            )
+        return source
+
+
+def _without_further_predictions(stored: dict[str, _Stored], name: str) -> dict[str, _Stored]:
+    """DeepSeek's files have a last layer that predicts the token after next."""
+    mark = "eh_proj.weight"
+    if layers := tuple(key.removesuffix(mark) for key in stored if key.endswith(f".{mark}")):
+        log.info("Leaving out the multi-token prediction of %s, as transformers does", name)
+    return {key: source for key, source in stored.items() if not key.startswith(layers)}
 
 
 def fingerprint(repository: Repository) -> str:
@@ -174,11 +206,11 @@ def _read(source: _Stored) -> np.ndarray:
         return file.get_tensor(source.name)
 
 
-def _place(values: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+def _place(values: Callable[[Any], np.ndarray], like: jax.ShapeDtypeStruct) -> jax.Array:
     def shard(index: Any) -> np.ndarray:
         """A table's rows beyond `values` are its padding."""
         block = np.zeros(like.sharding.shard_shape(like.shape), like.dtype)
-        found = values[index]
+        found = values(index)
         block[: len(found)] = found
         return block
 

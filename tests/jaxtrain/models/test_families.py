@@ -30,7 +30,9 @@ def test_logits_and_every_gradient_match_transformers(name, tmp_path):
         parameter.data = parameter.grad
     theirs.save_pretrained(tmp_path / "gradients")
     expected, config = published.tensors(tmp_path / "gradients"), step.model(state).config
-    ours = {t.name: t.join(jax.device_get(grads)) for t in config.hf.tensors(config, grads)}
+    grads, ours = jax.device_get(grads | state.buffers), {}
+    for tensor in config.hf.tensors(config, grads):
+        ours |= tensor.unstack(tensor.join(grads))
     assert ours.keys() == expected.keys()
     for key, gradient in expected.items():
         # Some gradients, such as that of the keys' bias, are 0 but for rounding.

@@ -43,11 +43,46 @@ EDGES = {
 }
 
 
-def train(layout, model):
-    """The first weights, the first raw gradients, and 20 steps' losses."""
+MIXTRAL = ("model.family=mixtral", "model.experts=8", "model.expert_dim=16", "model.layers=1")
+MIXTRAL += ("model.balance_loss=0.1", "model.router_z_loss=0.01")
+DEEPSEEK = (*MIXTRAL, "model.family=deepseek_v3", "model.kv_heads=null", "model.q_rank=16")
+DEEPSEEK += ("model.layers=3", "model.dense_layers=0", "model.top_k=3", "model.bias_rate=0.01")
+DEEPSEEK += ("model.expert_groups=4", "model.top_groups=2", "model.capacity_factor=1.25")
+ADAPTED = (
+    *MIXTRAL,
+    "model.prototypes=true",
+    "moe.payload=fp8",
+    "lora={rank: 3, also_train: router}",
+)
+# The layout's devices are multiplied by these. A headroom of 1 makes further rounds the rule.
+SPARSE = {
+    "experts with no expert axis": ((2, 2, 2, 2, "none", "false"), MIXTRAL, 1, ()),
+    "an expert on each device": ((1, 1, 1, 1, "none", "false"), MIXTRAL, 8, ("moe.headroom=1",)),
+    "experts, fsdp and tensor": ((1, 2, 2, 2, "full", "false"), MIXTRAL, 2, ("moe.chunks=3",)),
+    "experts and data, in two levels": (
+        *((2, 1, 1, 1, "selective", "false"), MIXTRAL, 4),
+        ("moe.hosts=2", "moe.headroom=1"),
+    ),
+    "folded alone": ((1, 2, 4, 1, "none", "false"), MIXTRAL, 1, ("mesh.fold=true",)),
+    "deepseek, with a capacity": ((2, 1, 2, 2, "selective", "true"), DEEPSEEK, 2, ()),
+    "deepseek, folded in two levels": (
+        *((1, 1, 2, 2, "full", "true"), DEEPSEEK, 4),
+        ("mesh.fold=true", "moe.hosts=2", "moe.headroom=1", "moe.chunks=2"),
+    ),
+    "lora on prototypes, in fp8": ((1, 2, 2, 1, "full", "false"), ADAPTED, 2, ("moe.headroom=1",)),
+}
+TERMS = ("loss", "balance_loss", "router_z_loss", "dropped_tokens", "max_load")
+
+
+def train(layout, model, experts=1, options=()):
+    """The first weights, the first raw gradients, and 20 steps' terms."""
     settings = [f"{key}={value}" for key, value in zip(FACTORS, layout, strict=True)]
-    step = tiny.step("model.dropout=0.1", *model, *settings, devices=math.prod(layout[:3]))
-    seeds = [0] * 20 if model in (DPO, LORA) else range(20)  # These learn too slowly otherwise.
+    settings += [f"mesh.expert={experts}", *options]
+    devices = math.prod(layout[:3]) * experts
+    step = tiny.step("model.dropout=0.1", *model, *settings, devices=devices)
+    seeds = (
+        [0] * 20 if model in (DPO, LORA, ADAPTED) else range(20)
+    )  # These learn too slowly otherwise.
     batches = [jax.device_put(tiny.batch(seed), step.batch_sharding) for seed in seeds]
     state = step.init()
     weights = jax.tree.map(np.array, state.params)
@@ -60,7 +95,7 @@ def train(layout, model):
     losses = []
     for batch in batches:
         state, metrics = step(state, batch)
-        losses.append(float(metrics["loss"]))
+        losses.append([float(metrics[key]) for key in TERMS if key in metrics])
     for leaf, shape in zip(jax.tree.leaves(state), jax.tree.leaves(step.shapes), strict=True):
         assert leaf.sharding.is_equivalent_to(shape.sharding, leaf.ndim)
     return weights, grads, losses
@@ -77,18 +112,19 @@ def test_the_layouts_cover_every_pair_of_settings():
 
 
 @pytest.mark.parametrize(
-    ("layout", "model"),
-    [pytest.param(row, (), id="-".join(map(str, row))) for row in PAIRWISE if row != PAIRWISE[1]]
-    + [pytest.param(*case, id=name) for name, case in EDGES.items()],
+    "case",
+    [pytest.param((row, ()), id="-".join(map(str, row))) for row in PAIRWISE if row != PAIRWISE[1]]
+    + [pytest.param(case, id=name) for name, case in EDGES.items()]
+    + [pytest.param(case, id=name, marks=pytest.mark.slow) for name, case in SPARSE.items()],
 )
-def test_a_layout_gives_one_devices_weights_gradients_and_losses(layout, model):
-    weights, grads, losses = train(layout, model)
-    expected_weights, expected_grads, expected_losses = one_device(model)
+def test_a_layout_gives_one_devices_weights_gradients_and_losses(case):
+    weights, grads, losses = train(*case)
+    expected_weights, expected_grads, expected_losses = one_device(case[1])
     jax.tree.map(np.testing.assert_array_equal, weights, expected_weights)
     errors = tiny.relative_errors(grads, expected_grads)
     assert all(error < 1e-5 for error in errors.values()), errors
     np.testing.assert_allclose(losses, expected_losses, rtol=0, atol=1e-4)
-    assert losses[-1] < max(losses[0] - 1, losses[0] / 2)
+    assert losses[-1][0] < max(losses[0][0] - 1, losses[0][0] / 2)
 
 
 def test_bfloat16_stays_near_float32_and_keeps_float32_gradients():

@@ -1,0 +1,196 @@
+"""The experts' MLPs on each device, with the tokens' way to them and back.
+
+The backward pass is written out. It permutes by gathers, where autodiff would scatter and add; it
+gathers FSDP's shards again, and sums their gradients in float32; and it repeats the rounds after
+the first, whose number is not known ahead, so that they keep nothing.
+
+A gate scales the inside of its expert and not the output. So the backward pass needs no output,
+and a block that is recomputed skips the last matmul and the way back.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxtrain.layers.linear import OUTPUTS
+from jaxtrain.layers.mlp import ACTIVATIONS, Activation
+from jaxtrain.parallel.dispatch import Itinerary, MoeConfig, Round
+from jaxtrain.parallel.rules import mesh_axes, shards
+from kernels_pallas.grouped_matmul import grouped_matmul, grouped_outer
+
+_FP8 = jnp.float8_e4m3fn
+
+
+class Weights(NamedTuple):
+    wide: jax.Array
+    """`[experts, dim, 2 × expert_dim]`: the MLP's gate, and then its other half."""
+    down: jax.Array
+    """`[experts, expert_dim, dim]`."""
+
+
+_FSDP_DIMS = Weights(1, 2)  # type: ignore[arg-type]
+
+
+class _Arrival(NamedTuple):
+    """What the backward pass needs of a round, by row of the buffer."""
+
+    x: jax.Array
+    gates: jax.Array
+    wide: jax.Array
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """Some of a device's tokens, and all that they meet."""
+
+    x: jax.Array
+    gates: jax.Array
+    itinerary: Itinerary
+    weights: Weights
+    activation: Activation
+    config: MoeConfig
+
+    def forward(self) -> tuple[jax.Array, _Arrival]:
+        def serve(way: Round, arrival: _Arrival, results: jax.Array) -> jax.Array:
+            inner = self._inner(arrival.wide, arrival.gates)
+            return way.back(self._matmul(inner, self.weights.down, way), results)
+
+        first = self._arrive(self.itinerary.round(0, self.config))
+        results = self._each_round(serve, first, self._zeros(self.x))
+        return self._total(results), first
+
+    def backward(self, first: _Arrival, dy: jax.Array) -> tuple[jax.Array, jax.Array, Weights]:
+        def serve(way: Round, arrival: _Arrival, totals: tuple) -> tuple:
+            outer = partial(grouped_outer, sizes=way.sizes, backend=self.config.kernel)
+            dout = way.out(self.itinerary.copy(dy))
+            inner, pull_back = jax.vjp(self._inner, arrival.wide, arrival.gates)
+            dwide, dgates = pull_back(self._matmul(dout, self.weights.down, way, transposed=True))
+            dx = self._matmul(dwide, self.weights.wide, way, transposed=True)
+            dweights = Weights(outer(arrival.x, dwide), outer(inner, dout))
+            return way.back(dx, totals[0]), way.back(dgates, totals[1]), _add(dweights, totals[2])
+
+        start = (self._zeros(self.x), self._zeros(self.gates[:, :1]), None)
+        dx, dgates, dweights = self._each_round(serve, first, start)
+        return self._total(dx), self.itinerary.unsort(dgates)[..., 0], dweights
+
+    def _each_round(self, serve: Callable[..., Any], first: _Arrival, totals: Any) -> Any:
+        def further(number: jax.Array, totals: Any) -> Any:
+            way = self.itinerary.round(number, self.config)
+            return serve(way, self._arrive(way), totals)
+
+        totals = serve(self.itinerary.round(0, self.config), first, totals)
+        rounds = self.itinerary.rounds(self.config)
+        return totals if rounds is None else jax.lax.fori_loop(1, rounds, further, totals)
+
+    def _arrive(self, way: Round) -> _Arrival:
+        copy, gates = self.itinerary.copy, self.itinerary.sort(self.gates)
+        if self.config.payload == "fp8":
+            codes, scales = _to_fp8(self.x)
+            gates, scales = jnp.split(way.out(jnp.hstack([gates, copy(scales)])), 2, axis=1)
+            x = (way.out(copy(codes)).view(_FP8).astype(jnp.float32) * scales).astype(self.x.dtype)
+        else:
+            x, gates = way.out(copy(self.x)), way.out(gates)
+        if way.hops:
+            x, gates = checkpoint_name(x, OUTPUTS), checkpoint_name(gates, OUTPUTS)
+        wide = checkpoint_name(self._matmul(x, self.weights.wide, way), OUTPUTS)
+        return _Arrival(x, gates, wide)
+
+    def _inner(self, wide: jax.Array, gates: jax.Array) -> jax.Array:
+        gate, up = jnp.split(wide.astype(jnp.float32), 2, axis=1)
+        return (ACTIVATIONS[self.activation](gate) * up * gates).astype(wide.dtype)
+
+    def _matmul(self, x: jax.Array, w: jax.Array, way: Round, **options: Any) -> jax.Array:
+        return grouped_matmul(x, w, way.sizes, backend=self.config.kernel, **options)
+
+    def _zeros(self, like: jax.Array) -> jax.Array:
+        return jnp.zeros((self.gates.size, like.shape[1]), like.dtype)
+
+    def _total(self, by_copy: jax.Array) -> jax.Array:
+        return self.itinerary.unsort(by_copy).sum(axis=1, dtype=jnp.float32).astype(by_copy.dtype)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def mix_experts(
+    x: jax.Array,
+    chosen: jax.Array,
+    gates: jax.Array,
+    weights: Weights,
+    activation: Activation,
+    config: MoeConfig,
+) -> jax.Array:
+    """For each token, the sum over its experts of `gate × expert(token)`. Inside `per_device`.
+
+    Args:
+      x: `[tokens, dim]`.
+      chosen: int32 `[tokens, top_k]`. The number of experts stands for none.
+      gates: float32 `[tokens, top_k]`.
+      weights: this device's shards, in float32.
+    """
+    return _forward(x, chosen, gates, weights, activation, config)[0]
+
+
+def _forward(
+    x: jax.Array,
+    chosen: jax.Array,
+    gates: jax.Array,
+    weights: Weights,
+    activation: Activation,
+    config: MoeConfig,
+) -> tuple[jax.Array, tuple]:
+    experts = len(weights.down) * shards("experts")
+    itineraries = [Itinerary.of(part, experts) for part in _split(chosen, config)]
+    chunks = _chunks(x, gates, itineraries, weights, activation, config)
+    outputs, firsts = zip(*(chunk.forward() for chunk in chunks), strict=True)
+    return jnp.concatenate(outputs), (x, gates, itineraries, weights, firsts)
+
+
+def _backward(activation: Activation, config: MoeConfig, saved: tuple, dy: jax.Array) -> tuple:
+    x, gates, itineraries, weights, firsts = saved
+    chunks = _chunks(x, gates, itineraries, weights, activation, config)
+    dx, dgates, dweights = zip(
+        *map(_Chunk.backward, chunks, firsts, _split(dy, config)), strict=True
+    )
+    total = reduce(_add, dweights)
+    if axes := mesh_axes("expert_embed"):
+        scatter = partial(jax.lax.psum_scatter, axis_name=axes, tiled=True)
+        total = jax.tree.map(lambda w, dim: scatter(w, scatter_dimension=dim), total, _FSDP_DIMS)
+    return jnp.concatenate(dx), None, jnp.concatenate(dgates), total
+
+
+mix_experts.defvjp(_forward, _backward)
+
+
+def _chunks(
+    x: jax.Array,
+    gates: jax.Array,
+    itineraries: list[Itinerary],
+    weights: Weights,
+    activation: Activation,
+    config: MoeConfig,
+) -> Iterator[_Chunk]:
+    weights = jax.tree.map(lambda w: w.astype(x.dtype), weights)
+    if axes := mesh_axes("expert_embed"):
+        gather = partial(jax.lax.all_gather, axis_name=axes, tiled=True)
+        weights = jax.tree.map(lambda w, dim: gather(w, axis=dim), weights, _FSDP_DIMS)
+    for parts in zip(_split(x, config), _split(gates, config), itineraries, strict=True):
+        yield _Chunk(*parts, weights, activation, config)
+
+
+def _split(by_token: jax.Array, config: MoeConfig) -> list[jax.Array]:
+    return jnp.array_split(by_token, min(config.chunks, len(by_token)))
+
+
+def _add(weights: Weights, more: Weights | None) -> Weights:
+    return weights if more is None else jax.tree.map(jnp.add, weights, more)
+
+
+def _to_fp8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Bytes, which every collective can move, and each token's scale."""
+    most, wide = float(jnp.finfo(_FP8).max), x.astype(jnp.float32)
+    scales = jnp.maximum(jnp.abs(wide).max(axis=1, keepdims=True), 1e-30) / most
+    return jnp.clip(wide / scales, -most, most).astype(_FP8).view(jnp.uint8), scales
