@@ -1,49 +1,110 @@
-"""Both products in plain XLA, for any device: one loop over the tiles of rows in each group."""
+"""Both products in plain XLA, for any device: loops over the tiles of rows that the groups have.
+
+Every tile pays to slice and pack a weight, and a partial one also pays for the rows that it lacks.
+So a group is whole tiles of the largest size, after one of the smallest size that holds the rest.
+An empty group has no tile, and nor have the rows past the last group.
+"""
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-_TILE = 128
+from kernels_pallas.target import Target
+
+_MULTIPLES = (2, 3, 4, 5, 6, 8)
+# An accelerator's loop waits for the host on every turn, so its tiles are larger.
+_CPU_UNITS, _ACCELERATOR_UNITS = (16, 256), (128, 1024)
+_SMALL_PRODUCT = 2**26
+"""With fewer multiplications than this, a second size takes longer to compile than it saves."""
+
+_State = tuple[jax.Array, jax.Array]
+"""The first row that is not yet done, and the result so far."""
 
 
-def _fold(visit: Callable, out: jax.Array, bounds: jax.Array, m: int) -> jax.Array:
-    tile = min(_TILE, m)
-    counts = (jnp.diff(bounds) + tile - 1) // tile
-    ends = jnp.cumsum(counts)
+class _Tile(NamedTuple):
+    """`is_own`, bool `[rows, 1]`, is false for rows that belong to another tile or to none."""
 
-    def step(i: jax.Array, out: jax.Array) -> jax.Array:
-        group = (ends <= i).sum()
-        first = bounds[group] + (i - ends[group] + counts[group]) * tile
-        start = jnp.minimum(first, m - tile)
-        rows = start + jnp.arange(tile)[:, None]
-        return visit(out, group, start, (first <= rows) & (rows < bounds[group + 1]))
+    group: jax.Array
+    start: jax.Array
+    is_own: jax.Array
+    is_first: bool
+    """If true, no tile of this group came before."""
 
-    return lax.fori_loop(0, ends[-1], step, out)
+    def of(self, x: jax.Array) -> jax.Array:
+        return lax.dynamic_slice_in_dim(x, self.start, len(self.is_own))
+
+
+def tile_sizes(m: int, k: int, n: int, groups: int) -> list[int]:
+    """Ascending, in steps of about a quarter of the mean group, and none above `m`."""
+    least, most = _CPU_UNITS if Target.current().platform == "cpu" else _ACCELERATOR_UNITS
+    unit = min(max(m // groups // 4 // least * least, least), most)
+    if m * k * n < _SMALL_PRODUCT or m <= 4 * least:
+        return [min(4 * unit, m)]
+    return sorted({min(multiple * unit, m) for multiple in _MULTIPLES})
 
 
 @partial(jax.jit, static_argnames="transposed")
 def matmul(x: jax.Array, w: jax.Array, bounds: jax.Array, transposed: bool) -> jax.Array:
-    def visit(out: jax.Array, group: jax.Array, start: jax.Array, own: jax.Array) -> jax.Array:
-        rows, old = (lax.dynamic_slice_in_dim(a, start, len(own)) for a in (x, out))
-        spec = "mk,nk->mn" if transposed else "mk,kn->mn"
-        new = jnp.einsum(spec, rows, w[group].astype(x.dtype), preferred_element_type=jnp.float32)
-        return lax.dynamic_update_slice_in_dim(
-            out, jnp.where(own, new.astype(x.dtype), old), start, 0
-        )
+    def visit(out: jax.Array, tile: _Tile) -> jax.Array:
+        weight = w[tile.group].astype(x.dtype)
+        rows = _dot("mk,nk->mn" if transposed else "mk,kn->mn", tile.of(x), weight)
+        rows = jnp.where(tile.is_own, rows.astype(x.dtype), tile.of(out))
+        return lax.dynamic_update_slice_in_dim(out, rows, tile.start, 0)
 
-    return _fold(visit, jnp.zeros((len(x), w.shape[2 - transposed]), x.dtype), bounds, len(x))
+    (m, k), n = x.shape, w.shape[1 if transposed else 2]
+    return _fold(visit, jnp.zeros((m, n), x.dtype), bounds, m, tile_sizes(m, k, n, len(w)))
 
 
 @jax.jit
 def outer(x: jax.Array, y: jax.Array, bounds: jax.Array) -> jax.Array:
-    def visit(out: jax.Array, group: jax.Array, start: jax.Array, own: jax.Array) -> jax.Array:
-        a, b = (jnp.where(own, lax.dynamic_slice_in_dim(a, start, len(own)), 0) for a in (x, y))
-        new = jnp.einsum("mk,mn->kn", a, b, preferred_element_type=jnp.float32)
-        return lax.dynamic_update_index_in_dim(out, out[group] + new, group, 0)
+    def visit(out: jax.Array, tile: _Tile) -> jax.Array:
+        # Both are masked, since a zero would not cancel the other's NaN.
+        total = _dot("mk,mn->kn", *(jnp.where(tile.is_own, tile.of(a), 0) for a in (x, y)))
+        total = total if tile.is_first else total + out[tile.group]
+        return lax.dynamic_update_index_in_dim(out, total, tile.group, 0)
 
-    out = jnp.zeros((len(bounds) - 1, x.shape[1], y.shape[1]), jnp.float32)
-    return _fold(visit, out, bounds, len(x))
+    (m, k), n, groups = x.shape, y.shape[1], len(bounds) - 1
+    out = jnp.zeros((groups, k, n), jnp.float32)
+    return _fold(visit, out, bounds, m, tile_sizes(m, k, n, groups))
+
+
+def _dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
+
+
+def _fold(
+    visit: Callable[[jax.Array, _Tile], jax.Array],
+    out: jax.Array,
+    bounds: jax.Array,
+    m: int,
+    sizes: list[int],
+) -> jax.Array:
+    """Applies `visit` to every tile, in the order of the rows."""
+
+    def take(size: int, group: jax.Array, stop: jax.Array, state: _State) -> _State:
+        first, out = state
+        start, end = jnp.minimum(first, m - size), first + (stop - first - 1) % sizes[-1] + 1
+        rows = start + jnp.arange(size)[:, None]
+        is_own = (first <= rows) & (rows < end)
+        return end, visit(out, _Tile(group, start, is_own, is_first=size < sizes[-1]))
+
+    def fits(size: int, stop: jax.Array, state: _State) -> jax.Array:
+        return (state[0] < stop) & ((stop - state[0] - 1) % sizes[-1] < size)
+
+    def advance(state: _State) -> _State:
+        group = (bounds[1:] <= state[0]).sum()
+        stop = bounds[group + 1]
+        if len(sizes) == 1:
+            return take(sizes[0], group, stop, state)
+        # Only the last of these can turn twice. A `switch` would copy the result, in JAX 0.10.
+        for size in sizes:
+            state = lax.while_loop(
+                partial(fits, size, stop), partial(take, size, group, stop), state
+            )
+        return state
+
+    return lax.while_loop(lambda state: state[0] < bounds[-1], advance, (bounds[0], out))[1]

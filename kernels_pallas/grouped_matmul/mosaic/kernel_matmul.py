@@ -21,9 +21,9 @@ from kernels_pallas.grouped_matmul.mosaic.launch import ALIGNMENT, CONSUMERS, DE
 
 
 class RowTiles(NamedTuple):
-    """For each of the first `count[0]` tiles: its group, its first row, and the group's bounds."""
+    """For each of the first `total[0]` tiles: its group, its first row, and the group's bounds."""
 
-    count: jax.Array
+    total: jax.Array
     group: jax.Array
     start: jax.Array
     first: jax.Array
@@ -68,7 +68,7 @@ def _plan(
     transposed: bool, x: Ref, w: Ref, tiles: RowTiles, out: Ref
 ) -> tuple[jax.Array, Callable[[jax.Array], launch.Tile]]:
     width = launch.tile_width(out.shape[1])
-    rows, columns = tiles.count[0], pl.cdiv(out.shape[1], width)
+    rows, columns = tiles.total[0], pl.cdiv(out.shape[1], width)
 
     def tile_at(index: jax.Array) -> launch.Tile:
         row, column = launch.place(index, rows, columns)

@@ -39,7 +39,7 @@ ROWS = CONSUMERS * SHARE
 DEPTH = 64
 """The terms that one step adds."""
 ALIGNMENT = 8
-"""A swizzled copy starts at a multiple of this many rows, in an array of such a multiple."""
+"""A load for wgmma starts at a multiple of this many rows, in an array of such a multiple."""
 
 _STAGES = 4
 _BUFFERS = 2
@@ -119,7 +119,7 @@ def launch(
     """
     dtype, width = operands[0].dtype, tile_width(out.shape[-1])
 
-    def kernel(inputs: tuple[Ref, ...], result: Ref, ring: Ring, staging: list[Ref]) -> None:
+    def kernel(inputs: tuple[Ref, ...], result: Ref, ring: Ring, staging: Ref) -> None:
         warpgroup = lax.axis_index("warpgroup")
 
         def walk(visit: Callable[[Tile, jax.Array], None]) -> None:
@@ -152,7 +152,7 @@ def launch(
             def _() -> None:
                 accumulate = partial(_accumulate, multiply, ring, done, done + tile.steps)
                 total = pl.run_scoped(accumulate, plgpu.ACC((SHARE, width), jnp.float32))
-                _store(total, [ref.at[warpgroup] for ref in staging], share, tile.column)
+                _store(total, staging.at[warpgroup], share, tile.column, ragged)
 
             @pl.loop(done, done + jnp.where(is_wanted, 0, tile.steps))
             def _(step: jax.Array) -> None:
@@ -180,11 +180,11 @@ def launch(
         released=plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=_STAGES),
     )
     shape = (CONSUMERS, _BUFFERS, SHARE, _SWIZZLE_BYTES // out.dtype.itemsize)
-    whole, plain = _swizzled(shape, out.dtype), plgpu.SMEM(shape, out.dtype, transforms=())
+    staging = _swizzled(shape, out.dtype, alignment=1 if ragged else ALIGNMENT)
     return plgpu.kernel(
         kernel,
         out_type=out,
-        scratch_types=[ring, plgpu.RefUnion(whole, plain) if ragged else [whole]],
+        scratch_types=[ring, staging],
         grid=(blocks,),
         grid_names=("block",),
         num_threads=CONSUMERS + 1,
@@ -194,9 +194,11 @@ def launch(
     )(operands)
 
 
-def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Ref:
-    tiling = plgpu.TilingTransform((ALIGNMENT, _SWIZZLE_BYTES // dtype.itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(_SWIZZLE_BYTES)))
+def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype, alignment: int = ALIGNMENT) -> Ref:
+    """Shared memory whose copies start at multiples of `alignment` rows."""
+    tiling = plgpu.TilingTransform((alignment, _SWIZZLE_BYTES // dtype.itemsize))
+    swizzle = plgpu.SwizzleTransform(_SWIZZLE_BYTES)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
 def _fill(ring: Ring, done: jax.Array, step: jax.Array, lefts: list[Ref], right: Ref) -> None:
@@ -225,16 +227,16 @@ def _accumulate(
     return result
 
 
-def _store(total: jax.Array, staging: list[Ref], share: Share, column: jax.Array) -> None:
-    """Sends a consumer's wanted rows out, a buffer's width at a time.
+def _store(total: jax.Array, buffers: Ref, share: Share, column: jax.Array, ragged: bool) -> None:
+    """Sends a consumer's wanted rows out, a buffer's width at a time."""
+    width, chunk, n = total.shape[1], buffers.shape[-1], share.out.shape[1]
+    runs: list[tuple[Any, int, Any]] = [(0, SHARE, True)]
+    if ragged:
+        # A copy's size is fixed when it is compiled, so there is one for each bit of the count.
+        count, bits = share.stop - share.first, (1 << i for i in range(SHARE.bit_length()))
+        runs = [(share.first + (count & (bit - 1)), bit, count & bit != 0) for bit in bits]
 
-    A swizzled buffer can only leave in runs of 8 rows, so the rows at either end of a group go
-    through a plain view of the same memory, and pay for its bank conflicts.
-    """
-    chunk, count = staging[0].shape[-1], share.stop - share.first
-    width, n = total.shape[1], share.out.shape[1]
-
-    def send_chunk(buffers: Ref, runs: list[tuple[Any, int, Any]], i: int) -> None:
+    def send(i: int) -> None:
         # A tile may have an odd number of chunks, so its first waits for all of the last tile's.
         plgpu.wait_smem_to_gmem(_BUFFERS - 1 if i else 0, wait_read_only=True)
         buffer, columns = buffers.at[i % _BUFFERS], pl.ds(column + i * chunk, chunk)
@@ -246,15 +248,6 @@ def _store(total: jax.Array, staging: list[Ref], share: Share, column: jax.Array
             pl.when(is_needed)(partial(plgpu.copy_smem_to_gmem, source, target, commit_group=False))
         plgpu.commit_smem_to_gmem_group()
 
-    def send(buffers: Ref, runs: list[tuple[Any, int, Any]]) -> None:
-        for i in range(width // chunk):
-            is_inside = i * chunk < (n % width or width) or column + i * chunk < n
-            pl.when(is_inside)(partial(send_chunk, buffers, runs, i))
-
-    whole = partial(send, staging[0], [(0, SHARE, True)])
-    if len(staging) == 1:
-        return whole()
-    # A copy's size is fixed when it is compiled, so there is one for each bit of the count.
-    bits = [1 << bit for bit in range(SHARE.bit_length() - 1)]
-    runs = [(share.first + (count & (bit - 1)), bit, count & bit != 0) for bit in bits]
-    lax.cond(count == SHARE, whole, partial(send, staging[1], runs))
+    for i in range(width // chunk):
+        is_always_inside = i * chunk < (n % width or width)
+        pl.when(is_always_inside or column + i * chunk < n)(partial(send, i))

@@ -1,0 +1,65 @@
+"""Runs the Hopper kernels in the Pallas interpreter, with its race detector, against float64."""
+
+import jax
+import numpy as np
+import pytest
+
+from kernels_pallas.grouped_matmul import mosaic
+from tests.kernels_pallas.attention.test_mosaic_interpreted import races, watched
+from tests.support.grouped import assert_exact, bounds_of, operands
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        jax.__version_info__ < (0, 12, 1), reason="the interpreter runs these from JAX 0.12.1"
+    ),
+]
+
+CASES = {
+    "one row": (1, 64, 64, (0, 1), "bfloat16", 2),
+    "empty groups, more blocks than tiles": (16, 64, 128, (0, 5, 0, 3), "float16", 5),
+    "no rows at all": (130, 64, 64, (0, 0), "bfloat16", 1),
+    "whole tiles, and the ring wraps": (256, 384, 256, (128, 128), "bfloat16", 1),
+    "tiles that overhang every axis": (301, 192, 320, (3, 0, 198, 89), "bfloat16", 2),
+    "70 rows beside the whole steps": (272, 64, 192, (1, 134, 2, 63, 72), "float16", 3),
+    "two bands of tiles": (2200, 64, 320, (1000, 1071), "bfloat16", 3),
+}
+
+
+def products(x, w, y, sizes, blocks):
+    matmul, outer, bounds = watched(mosaic.matmul), watched(mosaic.outer), bounds_of(sizes)
+    # Each finishes before the next starts, since the interpreter's state is global.
+    return (
+        np.asarray(matmul(x, w, bounds, False, blocks=blocks)),
+        np.asarray(matmul(y, w, bounds, True, blocks=blocks)),
+        np.asarray(outer(x, y, bounds, blocks=blocks)),
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_three_products_match_float64(name, caplog):
+    m, k, n, sizes, dtype, blocks = CASES[name]
+    x, w, y = operands(m, k, n, sizes, dtype)
+    assert_exact(products(x, w, y, sizes, blocks), x, w, y, sizes)
+    assert not races(caplog)
+
+
+def test_a_nan_stays_in_its_group_and_a_float32_weight_is_cast(caplog):
+    sizes = (67, 9, 70)
+    x, w, y = operands(150, 64, 64, sizes, "bfloat16")
+    x[67:76] = y[67:76] = w[1] = np.nan
+    assert_exact(products(x, w.astype("float32"), y, sizes, 2), x, w, y, sizes)
+    assert not races(caplog)
+
+
+@pytest.mark.parametrize(("missing", "blocks"), [("commit_smem", 6), ("wait_smem_to_gmem", 7)])
+def test_a_missing_fence_or_wait_is_reported_as_a_race(missing, blocks, monkeypatch, caplog):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    original = getattr(plgpu, missing)
+    # Only the waits for all copies are left, which the interpreter requires of a kernel's end.
+    monkeypatch.setattr(plgpu, missing, lambda n=1, **rest: n or original(n, **rest))
+    x, w, _ = operands(64, 64, 256, [64], "bfloat16")
+    # No other test uses these blocks, so none shares this trace.
+    jax.block_until_ready(watched(mosaic.matmul)(x, w, bounds_of([64]), False, blocks=blocks))
+    assert races(caplog)
