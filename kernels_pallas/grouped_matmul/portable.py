@@ -52,11 +52,14 @@ def matmul(x: jax.Array, w: jax.Array, bounds: jax.Array, transposed: bool) -> j
     def visit(out: jax.Array, tile: _Tile) -> jax.Array:
         weight = w[tile.group].astype(x.dtype)
         rows = _dot("mk,nk->mn" if transposed else "mk,kn->mn", tile.of(x), weight)
-        rows = jnp.where(tile.is_own, rows.astype(x.dtype), tile.of(out))
+        rows = jnp.where(tile.is_own, rows.astype(x.dtype).view(out.dtype), tile.of(out))
         return lax.dynamic_update_slice_in_dim(out, rows, tile.start, 0)
 
     (m, k), n = x.shape, w.shape[1 if transposed else 2]
-    return _fold(visit, jnp.zeros((m, n), x.dtype), bounds, m, tile_sizes(m, k, n, len(w)))
+    # On a CPU, JAX 0.10 updates a bfloat16 array by widening all of it, so the loops carry bits.
+    as_bits = x.dtype == jnp.bfloat16 and Target.current().platform == "cpu"
+    out = jnp.zeros((m, n), jnp.uint16 if as_bits else x.dtype)
+    return _fold(visit, out, bounds, m, tile_sizes(m, k, n, len(w))).view(x.dtype)
 
 
 @jax.jit

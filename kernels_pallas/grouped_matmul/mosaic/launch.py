@@ -196,7 +196,8 @@ def launch(
 
 def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype, alignment: int = ALIGNMENT) -> Ref:
     """Shared memory whose copies start at multiples of `alignment` rows."""
-    tiling = plgpu.TilingTransform((alignment, _SWIZZLE_BYTES // dtype.itemsize))
+    tile = (alignment, _SWIZZLE_BYTES // dtype.itemsize)
+    tiling = plgpu.TilingTransform(tile)  # type: ignore[abstract]
     swizzle = plgpu.SwizzleTransform(_SWIZZLE_BYTES)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
