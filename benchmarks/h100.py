@@ -28,10 +28,13 @@ TINY_STEP = [
 def parts(tiny: bool) -> dict[str, tuple[list[str], int]]:
     """Each part's command, and the second by which it must end. Time that is left passes on."""
     attention = ["benchmarks.attention", *(["--tiny"] if tiny else [])]
+    grouped = ["benchmarks.grouped_matmul", *(["--tiny"] if tiny else [])]
     return {
-        "kernel correctness": ([*attention, "check"], 150),
-        "kernel timings": ([*attention, "time"], 260),
-        "llama3-1b step": ([*STEP, *(TINY_STEP if tiny else []), "--two", "--rounds=15"], 525),
+        "kernel correctness": ([*attention, "check"], 120),
+        "grouped matmul correctness": ([*grouped, "check"], 165),
+        "kernel timings": ([*attention, "time"], 230),
+        "llama3-1b step": ([*STEP, *(TINY_STEP if tiny else []), "--two", "--rounds=15"], 430),
+        "grouped matmul timings": ([*grouped, "time"], 530),
     }
 
 

@@ -1,5 +1,6 @@
 import io
 import json
+from collections import Counter
 
 import pytest
 
@@ -12,8 +13,16 @@ def test_the_h100_benchmark_rehearses_on_a_cpu(tmp_path):
     out = tmp_path / "h100.jsonl"
     tiny.finish(tiny.launch(["-m", "benchmarks.h100", "--tiny", "--out", out], cwd=tmp_path))
     rows = [json.loads(line) for line in out.read_text().splitlines()]
-    assert [row["exit_code"] for row in rows if "exit_code" in row] == [0, 0, 0]
-    assert [row["agrees"] for row in rows if "agrees" in row] == [True] * 6
+    assert [row["exit_code"] for row in rows if "exit_code" in row] == [0] * 5
+    checks = [row for row in rows if "agrees" in row]
+    assert all(row["agrees"] for row in checks)
+    assert Counter(row["part"] for row in checks) == {
+        "kernel correctness": 6,
+        "grouped matmul correctness": 4,
+    }
+    assert Counter(row["contestant"] for row in rows if "share_of_dense" in row) == dict.fromkeys(
+        ["portable", "dense", "lax.ragged_dot", "torch"], 3
+    )
     assert sum("forward_ms" in row for row in rows) == 4
     steps = {row["contestant"]: row for row in rows if "jaxtrain_speedup" in row}
     assert steps.keys() == {"jaxtrain", "torch.compile"}
