@@ -5,8 +5,13 @@ one query head a step (128 at dim 64). It visits every query head of its group, 
 stays in registers. A step is four wgmmas: the scores and the weights' gradient together, dV while
 the scores' gradient is formed, then dK. The consumers run freely.
 
+At dims (192, 128), dK and dV would take 160 of a consumer's 240 registers, and the rest would
+spill. So the kernel is launched once for each, with only the wgmmas that it needs: both launches
+compute the scores.
+
 Shared memory, at dim 128: K and V 64 KiB, and 4 stages of Q and dO 128 KiB. At dim 64: 32 KiB and
-128 KiB. Ids and statistics add up to 10 KiB. dK and dV leave through K's and V's buffers.
+128 KiB. At (192, 128): 80 KiB, and 3 stages, 120 KiB. Ids and statistics add up to 10 KiB. dK and
+dV leave through K's and V's buffers.
 
 Barriers, beyond those of `launch`: there is one ring. A consumer waits on its `loaded` at the start
 of a step, and arrives on its `released`, which the producer waits on, after the last wgmma.
@@ -22,12 +27,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kernels_pallas.attention.mask import Mask
 from kernels_pallas.attention.mosaic import registers
 from kernels_pallas.attention.mosaic.launch import Arrays, Consumer, Interpret, Output, launch
-from kernels_pallas.attention.mosaic.memory import Ref
+from kernels_pallas.attention.mosaic.memory import Ref, Refs
 from kernels_pallas.attention.mosaic.registers import COLUMNS, LOG2_E
 from kernels_pallas.attention.mosaic.schedule import Schedule
 from kernels_pallas.attention.mosaic.tiles import Tiles
 
-_Gradients = tuple[jax.Array, jax.Array]
+_WIDEST_TOGETHER = 256
+"""The greatest sum of head and value dims at which one launch has registers for both gradients."""
 
 
 @partial(jax.jit, static_argnames=("scale", "tiles", "interpret"))
@@ -42,48 +48,58 @@ def kv_gradients(
     scale: float,
     tiles: Tiles,
     interpret: Interpret,
-) -> _Gradients:
+) -> tuple[jax.Array, jax.Array]:
     """`scale` must be positive and `lse` finite."""
-    results = launch(
-        "flash_attention_dkv",
-        partial(_consume, scale=scale),
-        Schedule.of(q, k, mask, tiles, rows_are_queries=False),
-        held={"k": k, "v": v},
-        streamed=[{"q": q, "dout": dout, "lse": lse * LOG2_E, "minus_delta": -delta}],
-        outputs={
-            "dk": Output(jax.ShapeDtypeStruct(k.shape, k.dtype), through="k"),
-            "dv": Output(jax.ShapeDtypeStruct(v.shape, v.dtype), through="v"),
-        },
-        interpret=interpret,
-    )
-    return results["dk"], results["dv"]
+    schedule = Schedule.of(q, k, mask, tiles, rows_are_queries=False)
+    held = {"k": k, "v": v}
+    streamed = [{"q": q, "dout": dout, "lse": lse * LOG2_E, "minus_delta": -delta}]
+
+    def gradients(*of: str) -> Arrays:
+        return launch(
+            f"flash_attention_d{''.join(of)}",
+            partial(_consume, scale=scale, of=of),
+            schedule,
+            held,
+            streamed,
+            {n: Output(jax.ShapeDtypeStruct(held[n].shape, k.dtype), through=n) for n in of},
+            interpret,
+        )
+
+    together = k.shape[3] + v.shape[3] <= _WIDEST_TOGETHER
+    results = gradients("k", "v") if together else gradients("k") | gradients("v")
+    return results["k"], results["v"]
 
 
-def _consume(consumer: Consumer, scale: float) -> Arrays:
+def _consume(consumer: Consumer, scale: float, of: tuple[str, ...]) -> Arrays:
+    """The gradients `of` "k", "v" or both, under those names."""
     k, v, (queries,) = consumer.held["k"], consumer.held["v"], consumer.rings
     shape = consumer.tile_shape
 
-    def advance(step: jax.Array, gradients: _Gradients, masked: bool) -> _Gradients:
+    def advance(step: jax.Array, gradients: Arrays, masked: bool) -> Arrays:
         slot = queries.wait(step)
 
         def by_query(name: str) -> jax.Array:
             return registers.spread(registers.load(slot[name], COLUMNS), COLUMNS, shape)
 
-        def multiply(accumulators: tuple[Ref, Ref, Ref, Ref]) -> None:
-            scores, dweights, dk, dv = accumulators
+        def multiply(accumulators: tuple[Ref, Ref, Refs]) -> None:
+            scores, dweights, sums = accumulators
             plgpu.wgmma(scores, k, registers.transposed(slot["q"]))
-            plgpu.wgmma(dweights, v, registers.transposed(slot["dout"]))
-            exponent = registers.result(scores, still_running=1) * (scale * LOG2_E)
+            if "k" in of:
+                plgpu.wgmma(dweights, v, registers.transposed(slot["dout"]))
+            exponent = registers.result(scores, still_running=int("k" in of)) * (scale * LOG2_E)
             weights = jnp.exp2(exponent - by_query("lse"))
-            plgpu.wgmma(dv, weights.astype(v.dtype), slot["dout"])
-            dscores = weights * registers.result(dweights, still_running=1)
-            plgpu.wgmma(dk, dscores.astype(k.dtype), slot["q"])
+            if "v" in of:
+                plgpu.wgmma(sums["v"], weights.astype(v.dtype), slot["dout"])
+            if "k" in of:
+                dscores = weights * registers.result(dweights, still_running=int("v" in of))
+                plgpu.wgmma(sums["k"], dscores.astype(k.dtype), slot["q"])
 
         # Starting dweights at -delta, and not at 0, saves a subtraction for each element.
-        starts = (consumer.bias(slot, masked), by_query("minus_delta"), *gradients)
-        _, _, dk, dv = pl.run_state(multiply)(tuple(map(plgpu.ACC.init, starts)))
+        bias = consumer.bias(slot, masked)
+        starts = (bias, by_query("minus_delta") if "k" in of else None, gradients)
+        _, _, gradients = pl.run_state(multiply)(jax.tree.map(plgpu.ACC.init, starts))
         queries.release(step, loaded_registers=True)
-        return dk, dv
+        return gradients
 
-    dk, dv = consumer.walk(advance, (registers.zeros(k.shape), registers.zeros(v.shape)))
-    return {"dk": dk * scale, "dv": dv}
+    sums = consumer.walk(advance, {n: registers.zeros(consumer.held[n].shape) for n in of})
+    return {n: x * scale if n == "k" else x for n, x in sums.items()}

@@ -7,6 +7,8 @@ run freely, and each fills the tensor cores while the other does its elementwise
 Shared memory, at dim 128: Q and dO 64 KiB, 2 stages of V 64 KiB and 2 of K 64 KiB. At dim 64: 32
 KiB, and 4 stages each, 128 KiB. Ids and statistics add up to 8 KiB. dQ leaves through Q's buffer.
 
+At dims (192, 128) a step takes 64 keys: Q and dO 80 KiB, 3 stages of V 48 KiB and 3 of K 72 KiB.
+
 Barriers, beyond those of `launch`: a consumer waits on `loaded` of both rings at the start of a
 step. It arrives on V's `released` after the second wgmma and on K's after the third. The producer
 waits on those in the same order.

@@ -8,6 +8,9 @@ Shared memory, at dim 128: Q 32 KiB, 2 stages of K 64 KiB, and 3 of V, which is 
 96 KiB. At dim 64: Q 16 KiB, and 4 stages each, 128 KiB. Ids and lse add up to 9 KiB. The output
 leaves through Q's buffer.
 
+At dims (192, 128) a step takes 64 keys: Q 48 KiB, 3 stages of K 72 KiB, 4 of V 64 KiB, and 32 KiB
+for the output, which is not of Q's shape.
+
 Barriers, beyond those of `launch`. In step `n` a consumer:
 
 1. waits on K's `loaded`, then on its own `turns`;

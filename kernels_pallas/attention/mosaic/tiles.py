@@ -48,5 +48,10 @@ TILINGS = {
         dq=Tiles(128, 128, stages=(2, 2)),
         dkv=Tiles(128, 64, stages=(4,)),
     ),
+    (192, 128): Tiling(
+        forward=Tiles(128, 64, stages=(3, 4)),
+        dq=Tiles(128, 64, stages=(3, 3)),
+        dkv=Tiles(128, 64, stages=(3,)),
+    ),
 }
 """Keyed by `(head_dim, value_dim)`."""

@@ -30,6 +30,7 @@ needs_mosaic = pytest.mark.skipif(
     [
         {},
         {"dtype": "float16", "head_dim": 64, "value_dim": 64},
+        {"kv_heads": 32, "head_dim": 192},
         {"q_len": 1, "kv_len": 77, "heads": 6, "kv_heads": 2},
         {"window": 4, "positions": True, "needs_lse": True},
     ],
@@ -43,7 +44,7 @@ def test_any_mask_and_length_is_served(change):
     ("change", "reason"),
     [
         ({"dtype": "float32"}, "bfloat16 or float16; found float32"),
-        ({"head_dim": 96, "value_dim": 96}, "(64, 64) or (128, 128); found (96, 96)"),
+        ({"head_dim": 96, "value_dim": 96}, "(128, 128) or (192, 128); found (96, 96)"),
         ({"value_dim": 64}, "found (128, 64)"),
     ],
 )
@@ -79,16 +80,16 @@ def test_a_row_visits_its_partial_tiles_then_its_full_ones():
         assert visits.total[row] == max(len(partial) + len(full), 1)
 
 
-def trace_gradient(scale):
+def trace_gradient(scale, dims=(64, 64)):
     """Each caller passes a scale of its own, so that it does not get another's trace."""
 
     def loss(q, k, v, mask):
         return mosaic.attend(q, k, v, mask, scale)[0].astype(jnp.float32).sum()
 
-    q = jax.ShapeDtypeStruct((2, 301, 6, 64), jnp.float16)
-    kv = jax.ShapeDtypeStruct((2, 77, 2, 64), jnp.float16)
+    q = jax.ShapeDtypeStruct((2, 301, 6, dims[0]), jnp.float16)
+    k, v = (jax.ShapeDtypeStruct((2, 77, 2, dim), jnp.float16) for dim in dims)
     mask = mask_of("causal+segments", 2, 301, 77)
-    return jax.jit(jax.grad(loss, (0, 1, 2))).trace(q, kv, kv, mask)
+    return jax.jit(jax.grad(loss, (0, 1, 2))).trace(q, k, v, mask)
 
 
 @needs_mosaic
@@ -147,8 +148,9 @@ def in_flight(monkeypatch):
 
 
 @needs_mosaic
-def test_every_wgmma_is_awaited_before_its_result_is_read_or_its_slot_released(in_flight):
-    trace_gradient(0.12)
+@pytest.mark.parametrize("dims", [(64, 64), (192, 128)])
+def test_every_wgmma_is_awaited_before_its_result_is_read_or_its_slot_released(in_flight, dims):
+    trace_gradient(0.12, dims)
     assert not in_flight
 
 

@@ -47,19 +47,19 @@ def ptxas_log(monkeypatch, capfd):
     compilation_cache.reset_cache()
 
 
-def compile_gradient(loss, mesh, q, kv, mask):
+def compile_gradient(loss, mesh, *operands):
     sharding = NamedSharding(mesh, P("batch"))
     operands = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), (q, kv, kv, mask)
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), operands
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         lowered = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*operands)
         return lowered.compile(compiler_options=COMPILER_OPTIONS)
 
 
-def assert_clean(log):
+def assert_clean(log, kernels=KERNELS):
     reports = REPORT.findall(log)
-    assert {name for name, *_ in reports} == KERNELS, log
+    assert {name for name, *_ in reports} == kernels, log
     for name, stack, stores, loads, registers in reports:
         assert (stack, stores, loads) == ("0", "0", "0"), f"{name} spills"
         # With fewer to trade, the consumers would wait for their 240 for ever.
@@ -69,18 +69,27 @@ def assert_clean(log):
     assert set(re.findall(r"\bC75\d\d\b", log)) <= {"C7519"}, log
 
 
+def compile_for_one_gpu(kind, *heads_and_dims):
+    def loss(q, k, v, mask):
+        return mosaic.attend(q, k, v, mask, SCALE)[0].astype(jnp.float32).sum()
+
+    qkv = (jax.ShapeDtypeStruct((2, 8192, *shape), jnp.bfloat16) for shape in heads_and_dims)
+    mesh = Mesh(np.array(h100s()[:1]), ("batch",))
+    compile_gradient(loss, mesh, *qkv, mask_of(kind, 2, 8192, 8192))
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(
     "kind", ["none", "causal", "window", "causal+segments", "causal+window+segments+positions"]
 )
 def test_no_kernel_spills_or_serialises_wgmma(kind, dim, ptxas_log):
-    def loss(q, k, v, mask):
-        return mosaic.attend(q, k, v, mask, SCALE)[0].astype(jnp.float32).sum()
-
-    q, kv = (jax.ShapeDtypeStruct((2, 8192, heads, dim), jnp.bfloat16) for heads in (32, 8))
-    mesh = Mesh(np.array(h100s()[:1]), ("batch",))
-    compile_gradient(loss, mesh, q, kv, mask_of(kind, 2, 8192, 8192))
+    compile_for_one_gpu(kind, (32, dim), (8, dim), (8, dim))
     assert_clean(ptxas_log())
+
+
+def test_no_kernel_spills_or_serialises_wgmma_in_latent_attention(ptxas_log):
+    compile_for_one_gpu("causal+segments", (128, 192), (128, 192), (128, 128))
+    assert_clean(ptxas_log(), {f"flash_attention_{x}" for x in ("forward", "dq", "dk", "dv")})
 
 
 @pytest.mark.parametrize(
@@ -106,7 +115,7 @@ def test_a_sharded_scan_of_rematerialised_layers_compiles(
 
     q = jax.ShapeDtypeStruct((8, q_len, heads, 128), dtype)
     kv = jax.ShapeDtypeStruct((8, kv_len, kv_heads, 128), dtype)
-    text = compile_gradient(loss, mesh, q, kv, mask_of(kind, 8, q_len, kv_len)).as_text()
+    text = compile_gradient(loss, mesh, q, kv, kv, mask_of(kind, 8, q_len, kv_len)).as_text()
     assert_clean(ptxas_log())
     assert all(name in text for name in KERNELS)
     assert "all-gather" not in text

@@ -101,6 +101,13 @@ CASES = {
         batch=2,
         heads=2,
     ),
+    "latent attention, and every ring wraps": Case(
+        330,
+        330,
+        Mask(causal=True, **segments(documents([(0, 290), (1, 30), (-1, 10)]))),
+        head_dim=192,
+        value_dim=128,
+    ),
     "causal window of 4": Case(256, 256, Mask(causal=True, window=4), dtype="float16"),
     "two-sided window, queries that see no key": Case(768, 384, Mask(window=257), head_dim=64),
     "unsorted segments and padding ids that match": Case(
@@ -168,8 +175,8 @@ def test_outputs_and_gradients_match_the_reference(name, caplog):
 
 def test_other_tiles_and_a_narrower_value_need_only_a_tiling(monkeypatch, caplog):
     tiling = Tiling(Tiles(128, 64, (2, 2)), Tiles(256, 64, (3, 2)), Tiles(128, 64, (2,)))
-    monkeypatch.setitem(TILINGS, (192, 128), tiling)
-    check(Case(200, 200, Mask(causal=True), head_dim=192, value_dim=128), caplog)
+    monkeypatch.setitem(TILINGS, (128, 64), tiling)
+    check(Case(200, 200, Mask(causal=True), value_dim=64), caplog)
 
 
 def test_empty_tiles_are_never_read():

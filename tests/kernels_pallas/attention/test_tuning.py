@@ -6,7 +6,7 @@ import pytest
 
 from kernels_pallas.attention import Call, api, choose_backend, portable, tuning
 
-CALL = Call(2, 24, 24, 4, 2, 8, 8, "float32", causal=True, segments=True)
+CALL = Call(2, 24, 24, 4, 2, 12, 8, "float32", causal=True, segments=True)
 
 
 @pytest.fixture
