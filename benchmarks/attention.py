@@ -16,12 +16,14 @@ from kernels_pallas.attention import Call, attention, eligible_backends, resolve
 
 LLAMA_8B = Call(2, 8192, 8192, 32, 8, 128, 128, "bfloat16", causal=True)
 LLAMA_1B = Call(4, 4096, 4096, 32, 8, 64, 64, "bfloat16", causal=True)
+DEEPSEEK_V3 = Call(2, 4096, 4096, 128, 128, 192, 128, "bfloat16", causal=True)
 ODD = Call(2, 1001, 1001, 6, 2, 128, 128, "bfloat16", causal=True)
 
 CHECKS = {
     "causal, dim 128": LLAMA_8B,
     "packed, dim 128": replace(LLAMA_8B, segments=True),
     "packed, dim 64": replace(LLAMA_1B, segments=True),
+    "packed, dims 192 and 128": replace(DEEPSEEK_V3, segments=True),
     "no mask, float16": replace(LLAMA_1B, causal=False, dtype="float16"),
     "window, odd length": replace(ODD, window=300),
     "ring block": replace(ODD, kv_len=515, segments=True, positions=True, needs_lse=True),
@@ -51,7 +53,8 @@ def measure(case: str, call: Call) -> bool:
     """TFLOP/s counts visible pairs only: 2 matmuls forward, and 5 backward as is customary."""
     inputs = tuning.sample_inputs(call, documents=16)
     pairs = float(inputs[3].count_pairs(call.batch, call.q_len, call.kv_len))
-    matmul_flops = 2 * pairs * call.heads * call.head_dim
+    forward_flops = 2 * pairs * call.heads * (call.head_dim + call.value_dim)
+    backward_flops = 2 * pairs * call.heads * (3 * call.head_dim + 2 * call.value_dim)
     runs, names = {}, eligible_backends(call)
     for name in names:
         forward = partial(jax.jit(partial(attention, backend=name)), *inputs[:4])
@@ -66,8 +69,8 @@ def measure(case: str, call: Call) -> bool:
         facts = {
             "forward_ms": 1e3 * ahead,
             "forward_and_backward_ms": 1e3 * whole,
-            "forward_tflops": 2 * matmul_flops / ahead / 1e12,
-            "backward_tflops": 5 * matmul_flops / (whole - ahead) / 1e12,
+            "forward_tflops": forward_flops / ahead / 1e12,
+            "backward_tflops": backward_flops / (whole - ahead) / 1e12,
         }
         if "cudnn" in times:
             facts["speedup_over_cudnn"] = times["cudnn"][1] / whole
