@@ -71,9 +71,13 @@ class Display:
             """The median, which a compilation or a save does not move."""
             return statistics.median(recent[key] for recent in self._recent)
 
-        loss = f"loss {row['loss']:.4f}"
+        state = f"loss {row['loss']:.4f}"
+        if "max_load" in row:
+            state += f"  max load {row['max_load']:.2f}"
+        if row.get("dropped_tokens", 0) > 0:
+            state += f"  dropped {100 * row['dropped_tokens']:.3g}%"
         if len(self._recent) == 1:
-            return f"{loss}  after {row['step_seconds']:.1f} s, with compilation"
+            return f"{state}  after {row['step_seconds']:.1f} s, with compilation"
         rate = f"MFU {usual('mfu'):.1%}" if "mfu" in row else f"{usual('tflops'):.3g} TFLOP/s"
         left = duration((self._steps - row["step"]) * usual("step_seconds"))
-        return f"{loss}  {usual('tokens_per_second'):,.0f} tokens/s  {rate}  {left} left"
+        return f"{state}  {usual('tokens_per_second'):,.0f} tokens/s  {rate}  {left} left"

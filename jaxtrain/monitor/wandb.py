@@ -63,7 +63,8 @@ class WandbRun:
         self._step, self._last_step = 0, last_step
 
     def append(self, row: Row) -> None:
-        self._run.log(dict(row))
+        # W&B cannot chart a list, and one row's `expert_load` may hold thousands of numbers.
+        self._run.log({key: value for key, value in row.items() if not isinstance(value, list)})
         self._step = row["step"]
 
     def close(self) -> None:

@@ -116,6 +116,17 @@ def test_events_hold_any_number_and_leave_out_the_rest(tmp_path):
     assert found[long] == [(2**31 - 1, math.inf)] and math.isnan(found["nan"][0][1])
 
 
+def test_both_get_the_numbers_of_a_row_without_its_list_of_loads(tmp_path):
+    numbers = {"step": 1, "max_load": 2.0, "idle_experts": 1}
+    row = numbers | {"expert_load": [[], [4, 0]]}
+    mirrors = Mirrors(LogConfig(wandb="pets"), tmp_path, {}, 0, 1)
+    mirrors.append(row)
+    mirrors.close()
+    assert scalars(tmp_path) == {"max_load": [(1, 2.0)], "idle_experts": [(1, 1.0)]}
+    assert take_records(tmp_path).rows == [numbers]
+    assert "expert_load" in row
+
+
 @pytest.mark.parametrize("resumed", [0, 130, 200])
 @pytest.mark.parametrize("tail", [b"", b"\x20\0\0", bytes(64)])
 def test_each_step_has_one_event_after_a_crash_and_a_resume(tmp_path, resumed, tail):

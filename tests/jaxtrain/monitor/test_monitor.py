@@ -2,6 +2,8 @@ import io
 import json
 import sys
 
+import pytest
+
 from jaxtrain.monitor.display import Display, log_to_stderr
 from jaxtrain.monitor.metrics import MetricsFile
 from jaxtrain.monitor.peak import peak_tflops
@@ -23,13 +25,12 @@ def test_rows_that_no_checkpoint_backs_are_set_aside(tmp_path):
     assert (tmp_path / "metrics.2.old").read_text() == text
 
 
-def show_steps():
+def show_steps(**more):
     log_to_stderr(verbose=True)
     display = Display(steps=4000, every=3)
     for step in range(1, 5):
-        display.show(
-            {"step": step, "loss": 2, "step_seconds": 1, "tokens_per_second": 4096, "mfu": 0.4}
-        )
+        row = {"step": step, "loss": 2, "step_seconds": 1, "tokens_per_second": 4096, "mfu": 0.4}
+        display.show(row | more)
     display._bar and display._bar.refresh()
     display.close()
 
@@ -39,6 +40,19 @@ def test_a_log_file_gets_plain_lines(capsys, monkeypatch):
     show_steps()
     assert capsys.readouterr().err.splitlines()[1:] == [
         "step    3/4000  loss 2.0000  4,096 tokens/s  MFU 40.0%  1:06:37 left"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("dropped", "shown"), [(0.0, ""), (0.125, "dropped 12.5%  "), (2e-5, "dropped 0.002%  ")]
+)
+def test_a_line_has_the_busiest_load_and_any_dropped_tokens(capsys, monkeypatch, dropped, shown):
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    show_steps(max_load=1.5, dropped_tokens=dropped, idle_experts=0, expert_load=[[], [3, 1]])
+    assert capsys.readouterr().err.splitlines() == [
+        f"step    1/4000  loss 2.0000  max load 1.50  {shown}after 1.0 s, with compilation",
+        f"step    3/4000  loss 2.0000  max load 1.50  {shown}4,096 tokens/s  MFU 40.0%  "
+        "1:06:37 left",
     ]
 
 
