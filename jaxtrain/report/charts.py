@@ -19,6 +19,11 @@ _TITLES = {
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
     "tokens_per_second": "Tokens per second",
+    "balance_loss": "Balance loss",
+    "router_z_loss": "Router z-loss",
+    "max_load": "Busiest expert's load",
+    "idle_experts": "Idle experts",
+    "dropped_tokens": "Share of assignments dropped",
 }
 _RATES = ("tokens_per_second", "tflops", "mfu")
 _TIMINGS = (*_RATES, "step_seconds")
@@ -87,8 +92,8 @@ def _value_axis(name: str, drawn: list[Series]) -> Axis:
     finite = [values for s in drawn if (values := s.values[np.isfinite(s.values)]).size]
     low = float(min((values.min() for values in finite), default=0))
     high = float(max((values.max() for values in finite), default=1))
-    if name in ("lr", *_RATES, *_COUNTS):
-        return linear_axis(min(low, 0), max(high, 0))
+    if name in ("lr", "idle_experts", "dropped_tokens", *_RATES, *_COUNTS):
+        return linear_axis(min(low, 0), max(high, 0) if low or high else 1)
     # On a linear axis, one spike would flatten everything else.
     if low > 1e-300 and high > _LOG_RATIO * low:
         usual = min(float(np.median(values)) for values in finite)

@@ -10,7 +10,7 @@ import jinja2
 
 from jaxtrain.errors import UserError, printable
 from jaxtrain.files import explain_os_errors, user_path, write_atomically
-from jaxtrain.report import charts, tables
+from jaxtrain.report import charts, heat_maps, tables
 from jaxtrain.report.runs import Run, read_runs
 
 
@@ -36,7 +36,8 @@ def render(runs: list[Run]) -> str:
         lstrip_blocks=True,
     )
     templates.filters["setting"] = tables.setting
-    style = templates.get_template("page.css").render(count=len(runs))
+    maps = {index: heat_maps.heat_maps(run.loads) for index, run in enumerate(runs) if run.loads}
+    style = templates.get_template("page.css").render(count=len(runs), has_maps=bool(maps))
     return templates.get_template("page.html").render(
         style=style,
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
@@ -45,6 +46,9 @@ def render(runs: list[Run]) -> str:
         goodput=tables.goodput(runs),
         charts=charts.charts(runs),
         size=charts.SIZE,
+        maps=maps,
+        shades=heat_maps.SHADES,
+        even=heat_maps.EVEN,
         differences=tables.differences(runs),
         settings=tables.settings(runs),
     )

@@ -16,6 +16,7 @@ from jaxtrain.errors import UserError
 from jaxtrain.files import explain_os_errors, user_path
 from jaxtrain.monitor.goodput import read_goodput
 from jaxtrain.monitor.metrics import iter_rows
+from jaxtrain.report.loads import Load, LoadSampler
 
 # Sums of values up to this size stay finite. Larger ones count as not finite.
 _LARGEST = 1e300
@@ -37,6 +38,8 @@ class Run:
     """Settings that changed on a resume, each with `step`, `key`, `from` and `to`."""
     metrics: dict[str, Series]
     """Those that are numbers or booleans."""
+    loads: list[Load]
+    """A sample of `expert_load` that ends with the latest."""
     seconds: Counter[str]
     """By what they were spent on."""
     attempts: int
@@ -55,7 +58,7 @@ def read_runs(folders: Sequence[str]) -> list[Run]:
                 _name(whole, list(paths)),
                 path,
                 *_settings(path),
-                _metrics(path),
+                *_metrics(path),
                 *read_goodput(path / "goodput.jsonl"),
             )
             for whole, path in paths.items()
@@ -112,18 +115,22 @@ def _flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _metrics(folder: Path) -> dict[str, Series]:
+def _metrics(folder: Path) -> tuple[dict[str, Series], list[Load]]:
     # A million rows take a gigabyte as dicts, and a sixth of that like this.
     columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    sampler = LoadSampler()
     for row in iter_rows(folder / "metrics.jsonl"):
         if not 0 <= (step := row.pop("step")) < 2**53:
             continue
+        if "expert_load" in row:
+            sampler.add(step, row.pop("expert_load"))
         for name, value in row.items():
             if isinstance(value, int | float) and abs(value) <= _LARGEST:
                 columns[name].extend((step, value))
             elif isinstance(value, int | float | None):
                 columns[name].extend((step, math.nan))
-    return {name: _in_order(np.frombuffer(columns.pop(name))) for name in list(columns)}
+    series = {name: _in_order(np.frombuffer(columns.pop(name))) for name in list(columns)}
+    return series, sampler.loads()
 
 
 def _in_order(pairs: np.ndarray) -> Series:

@@ -68,6 +68,25 @@ class Page(HTMLParser):
             found.append(back(np.polyval(line, along)))
         return found
 
+    def heat_map(self, title):
+        """Each cell's shade in the legend's words, then the caption and the two axes' labels."""
+        legend = {
+            swatch.find("svg/rect").get("class"): "".join(swatch.itertext())
+            for swatch in self.root.findall(".//span[@class='swatch']")
+        }
+        figure = self.root.findall(".//figure")[self.titles().index(title)]
+        ground = figure.find(".//rect")
+        shape = int(ground.get("height")), int(ground.get("width"))
+        cells = np.full(shape, legend[ground.get("class")], object)
+        for path in figure.iter("path"):
+            x = y = 0
+            for stroke in re.findall(r"m(-?\d+),(\d+)h(\d+)", path.get("d")):
+                across, down, length = map(int, stroke)
+                x, y = x + across + length, y + down
+                cells[y, x - length : x] = legend[path.get("class")]
+        labels = ([t.text for t in figure.findall(f".//text[@class='{axis}']")] for axis in "xy")
+        return cells, "".join(figure.find("figcaption").itertext()), *labels
+
 
 def number(label):
     powers = {"k": "e3", "M": "e6", "B": "e9", "T": "e12", ",": ""}
@@ -208,6 +227,68 @@ def test_a_long_run_has_a_closer_look_at_its_later_loss():
     closer = page.root.findall(".//figure")[1]
     assert "Loss after step 20" in "".join(closer.itertext())
     assert max(number(tick.text) for tick in closer.findall(".//text[@class='y']")) < 2.5
+
+
+def test_a_run_with_experts_has_their_curves_and_their_latest_load():
+    scalars = ("balance_loss", "router_z_loss", "max_load", "idle_experts")
+    rows = steps(3, **dict.fromkeys(scalars, float), dropped_tokens=lambda s: 0.0)
+    rows[0]["expert_load"] = [[], [10] * 8, [], [10] * 8]
+    rows[1]["expert_load"] = [[], [0, 1, 3, 6, 10, 15, 45, 0], [], [9, 9, 9, 9, 9, 9, 9, 27]]
+    page = Page(make_run("dense", steps(3, loss=float)), make_run("sparse", rows))
+    assert ["".join(name.itertext()).strip() for name in page.root.iter("h3")] == ["sparse"]
+    for title in ("Balance loss", "Router z-loss", "Busiest expert's load", "Idle experts"):
+        assert page.points(title, "line run1")[1] == pytest.approx([1, 2, 3], abs=0.01)
+    dropped = page.points("Share of assignments dropped", "line run1")[1]
+    assert dropped == pytest.approx([0, 0, 0], abs=1e-3)
+
+    even = "0.8 to 1.25"
+    latest = [
+        ["idle", "under ¼", "¼ to ½", "½ to 0.8", even, "1.25 to 2", "4 or more", "idle"],
+        [*[even] * 7, "2 to 4"],
+    ]
+    cells, caption, experts, layers = page.heat_map("Load at step 2")
+    assert (cells.tolist(), experts, layers) == (latest, list("01234567"), ["1", "3"])
+    assert "idle: 2 of 16 busiest: expert 6 of layer 1, at 4.50" in caption
+    cells, _, when, layers = page.heat_map("Load by step")
+    assert cells.T.tolist() == [[even] * 16, latest[0] + latest[1]]
+    assert (when, layers) == (["1", "2"], ["layer 1", "layer 3"])
+
+
+def test_a_dense_run_says_nothing_of_experts():
+    path = write_report([str(make_run("a", steps(3, loss=float)))])
+    assert "expert" not in path.read_text(encoding="utf-8").lower()
+
+
+def test_the_largest_model_fits_a_small_page_that_follows_its_least_even_layer():
+    counts = np.random.default_rng(0).geometric(0.01, (2, 61, 256))
+    counts[1, 40, 7:9] = 0, 10**4
+    rows = steps(61, expert_load=lambda s: counts[s // 61].tolist())
+    page = Page(make_run("a", rows))
+    assert np.argwhere(page.heat_map("Load at step 61")[0] == "idle").tolist() == [[40, 7]]
+    cells, caption, _, layers = page.heat_map("Load by step")
+    assert np.argwhere(cells == "idle").tolist() == [[7, cells.shape[1] - 1]]
+    assert layers == ["layer 40"] and "the least even 1 of 61 layers" in caption
+    assert Path("a/report.html").stat().st_size < 150_000
+
+
+def test_thousands_of_loads_are_sampled_evenly():
+    page = Page(make_run("a", steps(3000, expert_load=lambda s: [[5, 5 * (s <= 1000)]])))
+    cells, _, when, _ = page.heat_map("Load by step")
+    assert 24 <= cells.shape[1] <= 48 and when[0] == "1"
+    assert np.mean(cells[1] == "idle") == pytest.approx(2 / 3, abs=0.05)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_malformed_load_is_passed_over():
+    malformed = [
+        *(None, 3, "<img>", {"<img>": [1]}, [], [[]], [1, 2], ["12"], [[1, 2], [3]], [[[1]]]),
+        *([[1, x]] for x in ("2", "<img>", None, -1, math.nan, math.inf, 1e308, 10**400)),
+    ]
+    loads = [[[1, 2, 3]], [[0, 0]], *malformed]
+    page = Page(make_run("a", steps(len(loads), expert_load=lambda s: loads[s - 1])))
+    assert page.titles() == ["Load at step 2"]
+    assert page.heat_map("Load at step 2")[0].tolist() == [["idle", "idle"]]
+    assert page.root.find(".//img") is None
 
 
 def test_users_text_stays_text_and_the_page_loads_nothing():
