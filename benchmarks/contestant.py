@@ -1,6 +1,7 @@
 """One side of `benchmarks.step`, in a process of its own, since the allocator is a process's.
 
-It takes a step for each line on standard input, and answers with a line of JSON.
+It takes a step for each line on standard input, and answers with a line of JSON. A framework
+whose name ends in "-gradients" leaves out the optimizer.
 """
 
 import json
@@ -22,7 +23,7 @@ from jaxtrain.monitor.peak import peak_tflops
 from kernels_pallas.attention import choose_backend
 
 
-def jax_step(config: Config, tokens: np.ndarray) -> tuple[Callable[[], float], dict]:
+def jax_step(config: Config, tokens: np.ndarray, updates: bool) -> tuple[Callable[[], float], dict]:
     device = jax.devices()[0]
     mesh = config.mesh.build([device])
     if config.train.attention == "auto":
@@ -37,6 +38,8 @@ def jax_step(config: Config, tokens: np.ndarray) -> tuple[Callable[[], float], d
 
     def take() -> float:
         nonlocal state
+        if not updates:
+            return float(jax.block_until_ready(step.gradients(state, batch))[0]["loss"])
         state, metrics = jax.block_until_ready(step(state, batch))
         return float(metrics["loss"])
 
@@ -57,13 +60,14 @@ def main(framework: str, allocator: str, name: str, *overrides: str) -> None:
     tokens = np.random.default_rng(0).integers(
         config.model.vocab_size or 256, size=shape, dtype=np.int32
     )
-    if framework == "torch":
+    updates = not framework.endswith("-gradients")
+    if framework.startswith("torch"):
         from benchmarks.peer import torch_step
 
-        take, on = torch_step(config, tokens)
+        take, on = torch_step(config, tokens, updates)
         facts = {"on": on}
     else:
-        take, facts = jax_step(config, tokens)
+        take, facts = jax_step(config, tokens, updates)
     for _ in sys.stdin:
         started = time.perf_counter()
         loss = take()

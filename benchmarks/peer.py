@@ -23,12 +23,17 @@ def torch_model(config: Config, params: Mapping[str, Any] | None = None) -> Any:
     return model
 
 
-def torch_step(config: Config, tokens: np.ndarray) -> tuple[Callable[[], float], str]:
-    """A function that takes one step with `torch.compile` and fused AdamW, and what it runs on."""
+def torch_step(
+    config: Config, tokens: np.ndarray, updates: bool
+) -> tuple[Callable[[], float], str]:
+    """A function that takes one step with `torch.compile` and fused AdamW, and what it runs on.
+
+    Experts run as transformers runs them by default, uncompiled.
+    """
     device = "cuda" if torch.cuda.is_available() else "cpu"
     with torch.device(device):
         model, ids = torch_model(config), torch.tensor(tokens, dtype=torch.long)
-    compiled = torch.compile(model)
+    compiled = model if config.moe else torch.compile(model)
     optimizer = torch.optim.AdamW(
         model.parameters(),
         config.optimizer.lr,
@@ -41,8 +46,9 @@ def torch_step(config: Config, tokens: np.ndarray) -> tuple[Callable[[], float],
         with torch.autocast(device, torch.bfloat16, enabled=config.train.dtype == "bfloat16"):
             loss = compiled(input_ids=ids, labels=ids).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        if updates:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
         optimizer.zero_grad()
         return float(loss.detach())
 

@@ -31,15 +31,13 @@ ENVIRONMENT = {
 }
 
 
-def race(
-    contestants: dict[str, tuple[str, str]], config: list[str], rounds: int
-) -> dict[str, list]:
+def race(contestants: dict[str, list[str]], rounds: int) -> dict[str, list]:
     """Each contestant's answer in each round. One that dies is reported, and the rest go on."""
     answers: dict[str, list[Any]] = {name: [] for name in contestants}
     with ExitStack() as stack:
         pipes: dict[str, Any] = {}
         for name, arguments in contestants.items():
-            command = [sys.executable, "-m", "benchmarks.contestant", *arguments, *config]
+            command = [sys.executable, "-m", "benchmarks.contestant", *arguments]
             pipes[name] = stack.enter_context(
                 subprocess.Popen(
                     command,
@@ -75,7 +73,8 @@ def main() -> int:
 
     config = jaxtrain.load_config(args.config, args.overrides)
     contestants = CONTESTANTS | ({} if args.two else ON_CPU_ALSO)
-    answers = race(contestants, [args.config, *args.overrides], args.rounds)
+    commands = {name: [*side, args.config, *args.overrides] for name, side in contestants.items()}
+    answers = race(commands, args.rounds)
     if len(devices := {a[0]["on"].rpartition(", ")[2] for a in answers.values()}) > 1:
         raise jaxtrain.UserError(f"the contestants ran on {devices}; install both for one device")
     seconds = {k: [a["seconds"] for a in v[WARM_UP_ROUNDS:]] for k, v in answers.items()}
