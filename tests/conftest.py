@@ -66,3 +66,23 @@ def succeed(command):
         return output
 
     return run
+
+
+@pytest.fixture
+def really_compile():
+    """The partitioner and ptxas speak only in a compilation that happens."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    was_enabled = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_enable_compilation_cache", was_enabled)
+    compilation_cache.reset_cache()
+
+
+@pytest.fixture
+def ptxas_log(really_compile, monkeypatch, capfd):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    return lambda: "".join(capfd.readouterr())

@@ -162,7 +162,7 @@ def _cache_key(calls: list[Call]) -> str:
 @cache
 def _software() -> list[str]:
     libraries = (f"{d.name} {d.version}" for d in metadata.distributions())
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return [
         *sorted(name for name in libraries if name.startswith(("jax", "nvidia"))),
         hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),

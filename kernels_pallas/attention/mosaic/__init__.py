@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
+from kernels_pallas import hopper
 from kernels_pallas.attention import flash
 from kernels_pallas.attention.call import Call
 from kernels_pallas.attention.mask import Mask
@@ -18,18 +19,11 @@ from kernels_pallas.target import Target
 if TYPE_CHECKING:
     from kernels_pallas.attention.mosaic.launch import Interpret
 
-_OLDEST_JAX = (0, 11, 2)
-_DTYPES = ("bfloat16", "float16")
-
 
 def why_not(call: Call, target: Target) -> str | None:
     """Why these kernels cannot serve the call, or None if they can."""
-    if not target.is_hopper:
-        return f"it needs a Hopper GPU, such as an H100; found {target.kind}"
-    if jax.__version_info__ < _OLDEST_JAX:
-        return f"it needs JAX {'.'.join(map(str, _OLDEST_JAX))} or newer; found {jax.__version__}"
-    if call.dtype not in _DTYPES:
-        return f"it needs {' or '.join(_DTYPES)}; found {call.dtype}"
+    if reason := hopper.why_not(call.dtype, target):
+        return reason
     if (dims := (call.head_dim, call.value_dim)) not in TILINGS:
         return f"it needs head and value dims of {' or '.join(map(str, TILINGS))}; found {dims}"
     return None

@@ -27,10 +27,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kernels_pallas.attention.mask import Mask
 from kernels_pallas.attention.mosaic import registers
 from kernels_pallas.attention.mosaic.launch import Arrays, Consumer, Interpret, Output, launch
-from kernels_pallas.attention.mosaic.memory import Ref, Refs
 from kernels_pallas.attention.mosaic.registers import COLUMNS, LOG2_E
 from kernels_pallas.attention.mosaic.schedule import Schedule
 from kernels_pallas.attention.mosaic.tiles import Tiles
+from kernels_pallas.hopper.ring import Ref, Refs
 
 _WIDEST_TOGETHER = 256
 """The greatest sum of head and value dims at which one launch has registers for both gradients."""

@@ -22,10 +22,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas.attention import blocks
 from kernels_pallas.attention.mosaic import registers
-from kernels_pallas.attention.mosaic.memory import Ref, Refs, Ring, Span, buffers, token_axis
+from kernels_pallas.attention.mosaic.memory import Span, buffers, token_axis
 from kernels_pallas.attention.mosaic.registers import COLUMNS, ROWS
 from kernels_pallas.attention.mosaic.schedule import Schedule, Visits
-from kernels_pallas.attention.mosaic.tiles import CONSUMERS
+from kernels_pallas.hopper import CONSUMERS
+from kernels_pallas.hopper.ring import Ref, Refs, Ring, divide
 
 # The three warpgroups start with 168 registers a thread, and may only trade: 24 + 2 × 240 = 504.
 _PRODUCER_REGISTERS = 24
@@ -69,13 +70,13 @@ class _Work:
     ) -> "_Work":
         # Heads vary fastest, so that blocks which run together find each other's keys in L2.
         row_tiles = visits.total.shape[1]
-        rest, head = _divmod(lax.axis_index("block"), row_heads)
-        batch, tile = _divmod(rest, row_tiles)
+        rest, head = divide(lax.axis_index("block"), row_heads)
+        batch, tile = divide(rest, row_tiles)
         # Long rows start first, and short ones fill the gaps at the end.
         if schedule.causal and schedule.rows_are_queries:
             tile = row_tiles - 1 - tile
         repeats = max(column_heads // row_heads, 1)
-        column_head, _ = _divmod(head * repeats, max(row_heads // column_heads, 1))
+        column_head, _ = divide(head * repeats, max(row_heads // column_heads, 1))
         return cls(visits, batch, tile, head, column_head, repeats, schedule.tiles.columns)
 
     def steps(self) -> jax.Array:
@@ -85,7 +86,7 @@ class _Work:
         return self.visits.masked[self.batch, self.row_tile] * self.repeats
 
     def column_span(self, step: jax.Array) -> Span:
-        visit, repeat = _divmod(step, self.repeats)
+        visit, repeat = divide(step, self.repeats)
         start = self.visits.order[self.batch, self.row_tile, visit] * self.columns
         return Span(self.batch, self.first_column_head + repeat, start, self.columns)
 
@@ -200,7 +201,7 @@ def launch(
             def _(step: jax.Array) -> None:
                 span = work.column_span(step)
                 for ring, operands in zip(scratch.rings, column_operands, strict=True):
-                    ring.fill(step, operands, span)
+                    span.load(operands, *ring.claim(step))
 
         def compute() -> None:
             plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
@@ -209,8 +210,7 @@ def launch(
             rows = Span(work.batch, work.row_head, start, share)
             mine = {n: ref.at[warpgroup] for n, ref in scratch.held.items()}
             loaded = scratch.held_loaded.at[warpgroup]
-            for n, ref in mine.items():
-                plgpu.copy_gmem_to_smem(rows.of(row_operands[n]), ref, loaded)
+            rows.load(row_operands, mine, loaded)
             plgpu.barrier_wait(loaded)
 
             values = consume(
@@ -232,7 +232,7 @@ def launch(
         held={n: buffers(x, CONSUMERS, share) for n, x in held.items()},
         held_loaded=plgpu.Barrier(num_arrivals=len(held), num_barriers=CONSUMERS),
         rings=[
-            Ring.holding(group, stages, tiles.columns)
+            Ring.of({n: buffers(x, stages, tiles.columns) for n, x in group.items()}, len(group))
             for group, stages in zip(streamed, tiles.stages, strict=True)
         ],
         staging={n: buffers(x, CONSUMERS, share) for n, x in out_types.items() if n not in reused},
@@ -256,8 +256,3 @@ def launch(
 
 def _padded(operands: Arrays, tokens: int) -> Arrays:
     return {name: blocks.pad(x, token_axis(x), tokens) for name, x in operands.items()}
-
-
-def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """For `x >= 0`, which spares the sign corrections of `//` and `%`."""
-    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))

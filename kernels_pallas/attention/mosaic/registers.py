@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from kernels_pallas.attention.mosaic.memory import Ref
+from kernels_pallas.hopper.ring import Ref
 
 LOG2_E = math.log2(math.e)
 """The hardware's exponential has base 2, so the kernels keep logarithms in that base."""

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-CONSUMERS = 2
-"""The warpgroups that do arithmetic. They split a tile's rows; one more warpgroup only loads."""
+from kernels_pallas.hopper import CONSUMERS
 
 
 @dataclass(frozen=True)

@@ -8,24 +8,19 @@ from typing import TYPE_CHECKING
 
 import jax
 
+from kernels_pallas import hopper
 from kernels_pallas.target import Target
 
 if TYPE_CHECKING:
     from jax.experimental.pallas.mosaic_gpu import InterpretGPUParams
 
-_OLDEST_JAX = (0, 11, 2)
-_DTYPES = ("bfloat16", "float16")
 _H100_SMS = 132
 
 
 def why_not(k: int, n: int, dtype: str, target: Target) -> str | None:
     """Why these kernels cannot serve the call, or None if they can."""
-    if not target.is_hopper:
-        return f"it needs a Hopper GPU, such as an H100; found {target.kind}"
-    if jax.__version_info__ < _OLDEST_JAX:
-        return f"it needs JAX {'.'.join(map(str, _OLDEST_JAX))} or newer; found {jax.__version__}"
-    if dtype not in _DTYPES:
-        return f"it needs {' or '.join(_DTYPES)}; found {dtype}"
+    if reason := hopper.why_not(dtype, target):
+        return reason
     if k % 64 or n % 64:
         return f"it needs k and n to be multiples of 64; found {k} and {n}"
     return None

@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from kernels_pallas.attention.mosaic.memory import Ref
 from kernels_pallas.grouped_matmul.mosaic import launch
 from kernels_pallas.grouped_matmul.mosaic.launch import ALIGNMENT, CONSUMERS, DEPTH, ROWS, SHARE
+from kernels_pallas.hopper.ring import Ref
 
 
 class RowTiles(NamedTuple):

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from kernels_pallas.attention.mosaic.memory import Ref
 from kernels_pallas.grouped_matmul.mosaic import launch
 from kernels_pallas.grouped_matmul.mosaic.launch import ALIGNMENT, CONSUMERS, DEPTH, ROWS, SHARE
+from kernels_pallas.hopper.ring import Ref, divide
 
 
 class Groups(NamedTuple):
@@ -62,7 +62,7 @@ def _plan(
     rows, columns = pl.cdiv(k, ROWS), pl.cdiv(n, width)
 
     def tile_at(index: jax.Array) -> launch.Tile:
-        rank, index = launch.divide(index, rows * columns)
+        rank, index = divide(index, rows * columns)
         row, column = launch.place(index, rows, columns)
         steps = groups.steps[rank]
 

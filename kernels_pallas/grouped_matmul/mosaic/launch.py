@@ -30,9 +30,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from kernels_pallas.attention.mosaic.memory import Ref, Ring
+from kernels_pallas.hopper import CONSUMERS
+from kernels_pallas.hopper.ring import SWIZZLE_BYTES, Ref, Ring, divide, swizzled
 
-CONSUMERS = 2
 SHARE = 64
 """A consumer's rows of a tile."""
 ROWS = CONSUMERS * SHARE
@@ -43,7 +43,6 @@ ALIGNMENT = 8
 
 _STAGES = 4
 _BUFFERS = 2
-_SWIZZLE_BYTES = 128
 _BAND = 16
 # The three warpgroups start with 168 registers a thread, and may only trade: 40 + 2 × 232 = 504.
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
@@ -84,11 +83,6 @@ def place(index: jax.Array, rows: jax.Array | int, columns: int) -> tuple[jax.Ar
     band, index = divide(index, _BAND * columns)
     column, row = divide(index, jnp.minimum(rows - band * _BAND, _BAND))
     return band * _BAND + row, column
-
-
-def divide(x: jax.Array, divisor: jax.Array | int) -> tuple[jax.Array, jax.Array]:
-    """For `x >= 0`, which spares the sign corrections of `divmod`."""
-    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
 
 
 def pad_rows(x: jax.Array) -> jax.Array:
@@ -171,16 +165,13 @@ def launch(
         lax.cond(warpgroup < CONSUMERS, consumer, producer)
 
     right_shape = (width, DEPTH) if right_transposed else (DEPTH, width)
-    ring = Ring(
-        {
-            "left": _swizzled((_STAGES, CONSUMERS, SHARE, DEPTH), dtype),
-            "right": _swizzled((_STAGES, *right_shape), dtype),
-        },
-        loaded=plgpu.Barrier(num_arrivals=CONSUMERS + 1, num_barriers=_STAGES),
-        released=plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=_STAGES),
-    )
-    shape = (CONSUMERS, _BUFFERS, SHARE, _SWIZZLE_BYTES // out.dtype.itemsize)
-    staging = _swizzled(shape, out.dtype, alignment=1 if ragged else ALIGNMENT)
+    slots = {
+        "left": swizzled((_STAGES, CONSUMERS, SHARE, DEPTH), dtype),
+        "right": swizzled((_STAGES, *right_shape), dtype),
+    }
+    ring = Ring.of(slots, copies=CONSUMERS + 1)
+    shape = (CONSUMERS, _BUFFERS, SHARE, SWIZZLE_BYTES // out.dtype.itemsize)
+    staging = swizzled(shape, out.dtype, alignment=1 if ragged else ALIGNMENT)
     return plgpu.kernel(
         kernel,
         out_type=out,
@@ -194,20 +185,11 @@ def launch(
     )(operands)
 
 
-def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype, alignment: int = ALIGNMENT) -> Ref:
-    """Shared memory whose copies start at multiples of `alignment` rows."""
-    tile = (alignment, _SWIZZLE_BYTES // dtype.itemsize)
-    tiling = plgpu.TilingTransform(tile)  # type: ignore[abstract]
-    swizzle = plgpu.SwizzleTransform(_SWIZZLE_BYTES)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
-
-
 def _fill(ring: Ring, done: jax.Array, step: jax.Array, lefts: list[Ref], right: Ref) -> None:
-    laps, slot = divide(done + step, _STAGES)
-    pl.when(laps > 0)(lambda: plgpu.barrier_wait(ring.released.at[slot]))
+    slot, loaded = ring.claim(done + step)
     for consumer, left in enumerate(lefts):
-        plgpu.copy_gmem_to_smem(left, ring.slots["left"].at[slot, consumer], ring.loaded.at[slot])
-    plgpu.copy_gmem_to_smem(right, ring.slots["right"].at[slot], ring.loaded.at[slot])
+        plgpu.copy_gmem_to_smem(left, slot["left"].at[consumer], loaded)
+    plgpu.copy_gmem_to_smem(right, slot["right"], loaded)
 
 
 def _accumulate(

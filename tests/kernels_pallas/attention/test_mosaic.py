@@ -108,7 +108,7 @@ def in_flight(monkeypatch):
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from kernels_pallas.attention.mosaic.memory import Ring
+    from kernels_pallas.hopper.ring import Ring
 
     running = []
 

@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks.absent_h100 import COMPILER_OPTIONS, h100s
 from kernels_pallas.grouped_matmul import grouped_matmul
-from tests.kernels_pallas.attention import test_mosaic_compiles as shared
+from tests.support import ptxas
 
-pytestmark, ptxas_log = shared.pytestmark, shared.ptxas_log
+pytestmark = ptxas.MARKS
 
 KERNELS = {"grouped_matmul_forward", "grouped_matmul_transposed", "grouped_matmul_outer"}
 
@@ -35,22 +35,12 @@ def compile_products(m, k, n, groups, dtype, gpus=1, around=lambda product: prod
         return jax.jit(products).lower(*inputs).compile(compiler_options=COMPILER_OPTIONS)
 
 
-def assert_clean(log):
-    reports = shared.REPORT.findall(log)
-    assert {name for name, *_ in reports} == KERNELS, log
-    for name, *facts in reports:
-        # With fewer registers to trade, the consumers would wait for theirs for ever.
-        assert facts == ["0", "0", "0", "168"], name
-    # Serialised wgmma is C7511 and its neighbours. C7519 only says that ptxas added a fence.
-    assert set(re.findall(r"\bC75\d\d\b", log)) <= {"C7519"}, log
-
-
 @pytest.mark.parametrize(
     ("m", "k", "n", "groups"), [(98304, 2048, 1536, 128), (16384, 14336, 4096, 1)]
 )
 def test_no_kernel_spills_or_serialises_wgmma_and_nothing_is_transposed(m, k, n, groups, ptxas_log):
     text = compile_products(m, k, n, groups, "bfloat16").as_text()
-    assert_clean(ptxas_log())
+    ptxas.assert_clean(ptxas_log(), KERNELS)
     assert all(name in text for name in KERNELS)
     assert not re.search(r"bf16\[\S+ (transpose|copy|pad)\(", text)
 
@@ -64,7 +54,7 @@ def test_odd_shapes_compile_in_a_sharded_scan_of_rematerialised_layers(ptxas_log
         return layers
 
     compile_products(3, 64, 320, 4, "float16", gpus=8, around=scanned)
-    assert_clean(ptxas_log())
+    ptxas.assert_clean(ptxas_log(), KERNELS)
 
 
 def test_float32_falls_back_to_loops_that_hold_no_copy_for_each_group():
