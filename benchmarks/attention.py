@@ -3,15 +3,13 @@
 import argparse
 import statistics
 import sys
-import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 
 from benchmarks.report import report
+from benchmarks.timing import attempt, seconds_of
 from kernels_pallas.attention import Call, attention, eligible_backends, resolve_backend, tuning
 
 LLAMA_8B = Call(2, 8192, 8192, 32, 8, 128, 128, "bfloat16", causal=True)
@@ -34,7 +32,6 @@ TIMINGS = {
     "causal, dim 64": LLAMA_1B,
     "16 documents, dim 64": replace(LLAMA_1B, segments=True),
 }
-CALLS_IN_A_ROW = 5
 
 
 def check(case: str, call: Call) -> bool:
@@ -76,24 +73,6 @@ def measure(case: str, call: Call) -> bool:
             facts["speedup_over_cudnn"] = times["cudnn"][1] / whole
         report(case=case, backend=name, **facts)
     return len(runs) == len(names)
-
-
-def seconds_of(*functions: Callable[[], Any]) -> list[float]:
-    """Several calls are queued at once, so that launching them is not what is timed."""
-    seconds = []
-    for function in functions:
-        started = time.perf_counter()
-        jax.block_until_ready([function() for _ in range(CALLS_IN_A_ROW)])
-        seconds.append((time.perf_counter() - started) / CALLS_IN_A_ROW)
-    return seconds
-
-
-def attempt(action: Callable[[], Any]) -> Any:
-    """The result, or the error as text: one back end's failure must not cost the others' turn."""
-    try:
-        return action()
-    except Exception as error:
-        return f"{error!r:.1000}"
 
 
 def main() -> int:

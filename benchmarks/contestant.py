@@ -23,7 +23,9 @@ from jaxtrain.monitor.peak import peak_tflops
 from kernels_pallas.attention import choose_backend
 
 
-def jax_step(config: Config, tokens: np.ndarray, updates: bool) -> tuple[Callable[[], float], dict]:
+def jax_step(
+    config: Config, tokens: np.ndarray, updates: bool = True
+) -> tuple[Callable[[], float], dict]:
     device = jax.devices()[0]
     mesh = config.mesh.build([device])
     if config.train.attention == "auto":

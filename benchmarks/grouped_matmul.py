@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks.attention import attempt, seconds_of
 from benchmarks.report import report
+from benchmarks.timing import attempt, seconds_of
 from jaxtrain.allocator import tune_allocator
-from kernels_pallas.grouped_matmul import grouped_matmul, grouped_outer, resolve_backend
+from kernels_pallas.grouped_matmul import checking, grouped_matmul, grouped_outer, resolve_backend
 
 
 class Case(NamedTuple):
@@ -123,24 +123,10 @@ def uneven_sizes(rows: int, groups: int) -> np.ndarray:
 
 
 def check(name: str, case: Case) -> bool:
-    """One group is empty, and the rows past the last hold NaN."""
     sizes = np.insert(uneven_sizes(case.m * 7 // 8, case.groups - 1), 1, 0)
-    x, w, dout, _ = inputs = Inputs.of(case, sizes)
-    x, dout = (a.at[sizes.sum() :].set(jnp.nan) for a in (x, dout))
-    inputs = Inputs(x, w, dout, inputs.sizes)
     backend = resolve_backend("auto", k=case.k, n=case.n, dtype=case.dtype)
-
-    def error(found: Callable[[], Any], expected: Callable[[], Any]) -> float:
-        a, b = (np.asarray(product(), np.float32) for product in (found, expected))
-        return float(np.abs(a - b).max() / np.abs(b).max())
-
-    pairs = zip(ours(backend, inputs), ours("reference", inputs), strict=True)
-    errors = [attempt(partial(error, *pair)) for pair in pairs]
-    # Rows may round the other way. The weight gradient is not rounded, only summed in other orders.
-    eps = float(jnp.finfo(case.dtype).eps)
-    agrees = all(
-        isinstance(e, float) and e <= most for e, most in zip(errors, (eps, eps, 1e-4), strict=True)
-    )
+    errors = attempt(partial(checking.errors, backend, *case[:3], sizes, case.dtype))
+    agrees = not isinstance(errors, str) and max(errors) <= checking.TOLERANCE[case.dtype]
     report(case=name, backend=backend, relative_errors=errors, agrees=agrees)
     return agrees
 

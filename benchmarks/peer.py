@@ -24,7 +24,7 @@ def torch_model(config: Config, params: Mapping[str, Any] | None = None) -> Any:
 
 
 def torch_step(
-    config: Config, tokens: np.ndarray, updates: bool
+    config: Config, tokens: np.ndarray, updates: bool = True
 ) -> tuple[Callable[[], float], str]:
     """A function that takes one step with `torch.compile` and fused AdamW, and what it runs on.
 

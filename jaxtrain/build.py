@@ -44,9 +44,9 @@ def check_layout(config: Config, mesh: Mesh) -> list[Call]:
             )
         tokens = rows // shards("batch") * seq_len
         check_divides("heads", tokens, f"a device's {tokens} tokens (data.seq_len={seq_len})")
-        if config.moe:
+        if config.moe and isinstance(config.model, Sparse):
             config.moe.check_mesh()
-            expert_kernels(config)
+            _check_expert_kernel(config.model, config.moe.kernel, train.dtype)
         calls = config.model.attention_calls(rows, seq_len, train.dtype)
         try:
             for call in calls:
@@ -56,13 +56,10 @@ def check_layout(config: Config, mesh: Mesh) -> list[Call]:
     return calls
 
 
-def expert_kernels(config: Config) -> dict[tuple[int, int], str]:
-    """The back end for each shape of grouped matmul on the ambient mesh."""
-    if not (isinstance(config.model, Sparse) and config.moe):
-        return {}
-    resolve = partial(grouped_matmul.resolve_backend, config.moe.kernel, dtype=config.train.dtype)
+def _check_expert_kernel(model: Sparse, name: str, dtype: str) -> None:
     try:
-        return {(k, n): resolve(k=k, n=n) for k, n in config.model.expert_shapes()}
+        for k, n in model.expert_shapes():
+            grouped_matmul.resolve_backend(name, k=k, n=n, dtype=dtype)
     except ValueError as error:
         raise UserError(f"moe.kernel: {error}; use auto") from None
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 from etils import epath
+from jax.sharding import Mesh
 
 from jaxtrain.build import check_layout
 from jaxtrain.checkpoint.part import Progress
@@ -21,6 +22,7 @@ from jaxtrain.files import cache_dir
 from jaxtrain.fitting import check_tokenizer, fit_vocabulary
 from jaxtrain.folder import RunFolder, changes
 from jaxtrain.hub import Repository
+from jaxtrain.models.sparse import Sparse
 from jaxtrain.monitor.compilation import follow_compilation
 from jaxtrain.monitor.goodput import Timesheet
 from jaxtrain.monitor.wandb import check_installed
@@ -33,6 +35,7 @@ from jaxtrain.run.run import Run
 from jaxtrain.run.start import Start
 from jaxtrain.train.saving import Signals
 from kernels_pallas.attention import Call, choose_backend, eligible_backends
+from kernels_pallas.grouped_matmul import check_backend
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +88,9 @@ def open_run(config: Config) -> Iterator[Run]:
         stack.callback(checkpoints.close)
         train = {"steps": steps, "epochs": None, "attention": record["attention"]["backend"]}
         settled = amend(config, "train", **train, microbatches=layout.train.microbatches)
+        moe = hosts.from_primary(lambda: _expert_kernel(layout, mesh))
         settled = settled.model_copy(update={"mesh": layout.mesh, "moe": layout.moe})
+        settled = amend(settled, "moe", **moe) if moe else settled
         parts = (corpus, folder, history, start, checkpoints, signals, timesheet, examples)
         try:
             yield Run(settled, mesh, start.progress, *parts)
@@ -170,6 +175,15 @@ def _attention(config: Config, calls: list[Call], record: dict[str, Any]) -> dic
         return {"backend": choose_backend(calls, cache_dir() / "kernels"), "for": situation}
     except RuntimeError as error:
         raise RunError(f"{error}; name a back end with train.attention") from error
+
+
+def _expert_kernel(config: Config, mesh: Mesh) -> dict[str, str]:
+    """`moe.kernel`, if it was left to be chosen."""
+    if not (isinstance(config.model, Sparse) and config.moe and config.moe.kernel == "auto"):
+        return {}
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        shapes = config.model.expert_shapes()
+    return {"kernel": check_backend(shapes, config.train.dtype)}
 
 
 def _check_shared(key: str, folder: epath.Path) -> None:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 KEYS = (
     *("data.*", "mesh.*", "eval.max_rows", "dpo.beta", "train.objective", "train.batch_size"),
-    *("train.microbatches", "train.dtype", "train.attention", "train.scan"),
+    *("train.microbatches", "train.dtype", "train.attention", "train.scan", "moe.*"),
 )
 
 

@@ -1,0 +1,67 @@
+"""Holds a back end to the reference, on the device that will run it."""
+
+import logging
+from collections.abc import Iterable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kernels_pallas.grouped_matmul.api import grouped_matmul, grouped_outer, resolve_backend
+
+log = logging.getLogger(__name__)
+
+# Relative norm of the error. float32 leaves room for TF32, a GPU's default for its matmuls.
+TOLERANCE = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 5e-3}
+_ROWS, _SIZES = 2176, (1301, 0, 3, 690)
+
+
+def check_backend(shapes: Iterable[tuple[int, int]], dtype: str) -> str:
+    """The back end to name for weights of these `(k, n)`: "auto", or "portable" if it is wrong.
+
+    Call it outside `jax.jit` and outside any mesh. It tries this process's first device.
+    """
+    for k, n in shapes:
+        if (name := resolve_backend("auto", k=k, n=n, dtype=dtype)) == "portable":
+            continue
+        log.info("Checking the %s grouped matmul; naming a back end skips this", name)
+        try:
+            if (error := max(errors(name, _ROWS, k, n, _SIZES, dtype))) <= TOLERANCE[dtype]:
+                continue
+            fault = f"it DISAGREES with the reference, by a relative error of {error:.3g}"
+        except Exception as failure:  # Compilers and drivers raise anything.
+            fault = f"it FAILED with {type(failure).__name__}: {failure}"
+        log.warning("Dropping the %s grouped matmul: %s. k=%d, n=%d", name, fault, k, n)
+        return "portable"
+    return "auto"
+
+
+def errors(backend: str, m: int, k: int, n: int, sizes: Iterable[int], dtype: str) -> list[float]:
+    """Of the product and both its gradients, in each one's worst row or group. NaN is infinite.
+
+    The rows past the last group hold NaN, which must reach nothing.
+    """
+    groups = jnp.array(list(sizes), jnp.int32)
+    shapes = [(m, k), (len(groups), k, n), (m, n)]
+    x, w, dout = (jax.random.normal(jax.random.key(i), s, dtype) for i, s in enumerate(shapes))
+    x, dout = (a.at[int(groups.sum()) :].set(jnp.nan) for a in (x, dout))
+    results = (_products(name, x, w, dout, groups) for name in (backend, "reference"))
+    found = jax.device_get([_error(*pair) for pair in zip(*results, strict=True)])
+    return [float(error) for error in np.nan_to_num(found, nan=np.inf, posinf=np.inf)]
+
+
+@partial(jax.jit, static_argnums=0)
+def _products(name: str, x: jax.Array, w: jax.Array, dout: jax.Array, sizes: jax.Array) -> tuple:
+    return (
+        grouped_matmul(x, w, sizes, backend=name),
+        grouped_matmul(dout, w, sizes, transposed=True, backend=name),
+        grouped_outer(x, dout, sizes, backend=name),
+    )
+
+
+@jax.jit
+def _error(found: jax.Array, expected: jax.Array) -> jax.Array:
+    found, expected = (x.astype(jnp.float32).reshape(len(x), -1) for x in (found, expected))
+    distance, length = (jnp.linalg.norm(x, axis=1) for x in (found - expected, expected))
+    return jnp.nan_to_num(distance / jnp.maximum(length, 1e-3), nan=jnp.inf).max()

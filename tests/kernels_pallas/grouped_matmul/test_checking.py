@@ -1,0 +1,53 @@
+import jax.numpy as jnp
+import pytest
+
+from kernels_pallas.grouped_matmul import api, check_backend, checking, portable
+
+SHAPES = [(16, 8)]
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Puts two functions in the Mosaic back end's place."""
+
+    def install(matmul=portable.matmul, outer=portable.outer):
+        monkeypatch.setitem(api.BACKENDS, "mosaic", api.Backend(matmul, outer))
+        checking._products.clear_cache()
+
+    return install
+
+
+def spoils_one_row(*operands):
+    return portable.matmul(*operands).at[1302].multiply(1.05)
+
+
+def leaves_the_last_rows_unwritten(*operands):
+    return portable.matmul(*operands).at[-1].set(jnp.nan)
+
+
+def gives_an_empty_group_a_gradient(*operands):
+    return portable.outer(*operands).at[1].set(1e-3)
+
+
+def crashes(*operands):
+    raise RuntimeError("illegal instruction")
+
+
+def test_a_back_end_that_agrees_is_kept(install):
+    install()
+    assert check_backend(SHAPES, "bfloat16") == "auto"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"matmul": spoils_one_row},
+        {"matmul": leaves_the_last_rows_unwritten},
+        {"outer": gives_an_empty_group_a_gradient},
+        {"outer": crashes},
+    ],
+)
+def test_a_faulty_back_end_is_dropped_with_a_warning(install, fault, caplog):
+    install(**fault)
+    assert check_backend(SHAPES, "bfloat16") == "portable"
+    assert "Dropping the mosaic grouped matmul" in caplog.text
