@@ -41,17 +41,23 @@ class MetricsFile:
 
     def __init__(self, path: Path, resumed_step: int, recent: int = 0) -> None:
         self._path = path
-        rows = read_rows(path)
-        kept = [row for row in rows if resumed_step and row["step"] <= resumed_step]
-        self.evaluated_step = max((row["step"] for row in kept if "eval_loss" in row), default=0)
-        self.recent = deque((row for row in kept if "skipped" in row), recent)
+        self.evaluated_step = 0
+        self.recent: deque[Row] = deque(maxlen=recent)
         """That many of the last training rows before this attempt."""
         with explain_os_errors(f"write {path}"):
-            if rows and not resumed_step:
+            if not resumed_step and any(iter_rows(path)):
                 names = (path.with_suffix(f".{n}.old") for n in itertools.count(1))
                 aside = path.rename(next(name for name in names if not name.exists()))
                 log.warning("there is no checkpoint, so the run starts again; kept %s", aside)
-            write_atomically(path, "".join(map(_line, kept)))
+            kept = (row for row in iter_rows(path) if row["step"] <= resumed_step)
+            write_atomically(path, map(self._keep, kept))
+
+    def _keep(self, row: Row) -> str:
+        if "eval_loss" in row:
+            self.evaluated_step = max(self.evaluated_step, row["step"])
+        if "skipped" in row:
+            self.recent.append(row)
+        return _line(row)
 
     def append(self, row: Row) -> None:
         with explain_os_errors(f"write {self._path}"), self._path.open("a") as file:
