@@ -77,6 +77,11 @@ def _base(source: Source) -> dict[str, str]:
         raise UserError(f"{source.saved.name} has no model.pretrained to adapt; {advice}")
     if whole := [name for name in source.shapes.params if not is_adapter(name)]:
         raise UserError(f"{whole[0]} was trained too, which an adapter cannot hold; {advice}")
+    if any(".experts." in name for name in source.shapes.params):
+        raise UserError(
+            "experts were adapted, whose tensors differ between versions of transformers; "
+            f"{advice}, or train with lora.targets=attention"
+        )
     if "output.adapter.a" in source.shapes.weights and model.hf.modules["output"] != "lm_head":
         # PEFT would drop an adapter under the other name, with no more than a warning.
         raise UserError(

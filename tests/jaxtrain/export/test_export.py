@@ -46,14 +46,21 @@ def test_import_then_export_gives_the_same_bits_and_the_same_model(name, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("gemma3", "bfloat16"), ("gpt2", "float32"), ("gpt_neox", "float16")]
+    ("name", "dtype"),
+    [
+        ("gemma3", "bfloat16"),
+        ("gpt2", "float32"),
+        ("gpt_neox", "float16"),
+        ("deepseek_v3", "bfloat16"),
+    ],
 )
 def test_the_bits_survive_sharded_files_a_sharded_run_and_its_checkpoint(
     name, dtype, tmp_path, succeed, monkeypatch
 ):
     published.save(name, tmp_path / "base", dtype, max_shard_size="20KB")
     expected = published.tensors(tmp_path / "base")
-    tiny.train(tiny.tuning_settings(tmp_path, "train.steps=1", "optimizer.lr=0", "mesh.tensor=2"))
+    mesh = ("mesh.tensor=2", "mesh.expert=2")
+    tiny.train(tiny.tuning_settings(tmp_path, "train.steps=1", "optimizer.lr=0", *mesh))
     (tmp_path / "base").rename(tmp_path / "gone")
     monkeypatch.setattr("jaxtrain.export.model.SHARD_WEIGHTS", 9000)
     assert dtype in succeed("export", tmp_path / "run", tmp_path / "out")
@@ -68,8 +75,9 @@ def test_the_bits_survive_sharded_files_a_sharded_run_and_its_checkpoint(
         ["model.tie_embeddings=true", "model.vocab_size=259"],
         ["model.family=gemma3", "model.window=4", "model.layers=2", "model.full_layers=1"],
         ["model.family=gpt2", "model.kv_heads=null"],
+        ["model.family=deepseek_v3", "model.kv_heads=null", "model.bias_rate=0.05"],
     ],
-    ids=["llama", "gemma3", "gpt2"],
+    ids=["llama", "gemma3", "gpt2", "deepseek_v3"],
 )
 def test_a_model_trained_from_scratch_exports_with_its_tokenizer(model, tmp_path, succeed):
     import transformers
@@ -93,6 +101,7 @@ def test_a_model_trained_from_scratch_exports_with_its_tokenizer(model, tmp_path
         ("qwen3", "blocks"),
         ("gpt2", "[q, v, mlp]"),
         ("gpt_neox", "[k, v, blocks.1]"),
+        ("deepseek_v3", "[attention, shared, blocks.0]"),
     ],
 )
 def test_lora_gives_our_logits_merged_and_in_peft(name, targets, tmp_path, succeed):
@@ -125,3 +134,24 @@ def test_an_adapter_on_a_head_that_was_tied_leaves_the_embedding_alone(tmp_path,
     np.testing.assert_array_equal(*tables)
     code, _, error = command("export", tmp_path / "run", tmp_path / "adapter", "--adapter")
     assert code == 2 and "model.tie_embeddings differs" in error
+
+
+def test_adapters_on_experts_are_merged(tmp_path, succeed, command):
+    base = published.save("mixtral", tmp_path / "base")
+    settings = tiny.tuning_settings(tmp_path, "lora={rank: 3, targets: experts}", "train.steps=3")
+    expected = tiny.logits(settings, tiny.train(settings), ROWS)
+    assert np.abs(expected - published.logits(base, ROWS.tokens)).max() > 0.1
+    succeed("export", tmp_path / "run", tmp_path / "out")
+    found = published.logits(published.load(tmp_path / "out"), ROWS.tokens)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    code, _, error = command("export", tmp_path / "run", tmp_path / "adapter", "--adapter")
+    assert code == 2 and "experts were adapted" in error
+
+
+def test_routing_that_transformers_lacks_is_warned_of_and_not_exported(tmp_path, command):
+    model = ("model.family=mixtral", "model.prototypes=true", "train.steps=1")
+    code, _, error = command("train", tiny.CONFIG, *tiny.run_settings(tmp_path), *model)
+    assert code == 0 and "cannot have model.prototypes=true" in error
+    code, _, error = command("export", tmp_path / "run", tmp_path / "out")
+    assert code == 2 and "cannot have model.prototypes=true" in error
+    assert not (tmp_path / "out").exists()

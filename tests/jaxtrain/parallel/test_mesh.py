@@ -9,7 +9,7 @@ from tests.support import tiny
 
 @pytest.mark.parametrize(
     ("axes", "sizes"),
-    [({}, (1, 8, 1)), ({"data": 2, "tensor": 2}, (2, 2, 2)), ({"data": -1}, (8, 1, 1))],
+    [({}, (1, 8, 1, 1)), ({"data": 2, "tensor": 2}, (2, 2, 1, 2)), ({"expert": -1}, (1, 1, 8, 1))],
 )
 def test_one_axis_takes_the_devices_that_are_left(axes, sizes):
     assert tuple(MeshConfig(**axes).sizes(8).values()) == sizes

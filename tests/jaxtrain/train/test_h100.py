@@ -5,23 +5,12 @@ import re
 
 import jax
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 import jaxtrain
 from benchmarks.absent_h100 import compile_step, h100s
 from jaxtrain.build import build_blueprint
 
-pytestmark = pytest.mark.h100
-
-
-@pytest.fixture(autouse=True)
-def _really_compile():
-    """The partitioner's warnings come only from a compilation that happens."""
-    jax.config.update("jax_enable_compilation_cache", False)
-    compilation_cache.reset_cache()
-    yield
-    jax.config.update("jax_enable_compilation_cache", True)
-    compilation_cache.reset_cache()
+pytestmark = [pytest.mark.h100, pytest.mark.usefixtures("really_compile")]
 
 
 def elements(hlo, collective):
@@ -43,6 +32,31 @@ def test_llama3_8b_fits_8_h100s_with_our_kernel_and_scattered_gradients(capfd):
     assert sum(size for _, size in elements(hlo, "all-reduce")) < 10**6
     assert {dtype for dtype, _ in elements(hlo, "reduce-scatter")} == {"f32"}
     assert {dtype for dtype, size in elements(hlo, "all-gather") if size > 10**6} == {"bf16"}
+
+
+def test_qwen3_30b_fits_32_h100s_with_our_kernel_and_experts_that_stay_apart(capfd):
+    config = jaxtrain.load_config("qwen3-30b-a3b")
+    assert (config.train.batch_size, config.data.seq_len) == (32, 8192)
+    compiled = compile_step(config, gpus=32)
+    hlo = compiled.as_text()
+    assert all(f"grouped_matmul_{part}" in hlo for part in ("forward", "transposed", "outer"))
+    assert "ragged-all-to-all" in hlo
+    assert "nvoluntary full remat" not in capfd.readouterr().err
+    assert compiled.memory_analysis().peak_memory_in_bytes < 75 * 2**30
+    # FSDP gathers a device's own 16 experts of one layer. Only the vocabulary's tables are larger.
+    own, table = 16 * 2048 * 768, 151936 * 2048
+    assert {size for _, size in elements(hlo, "all-gather") if size >= own} == {own, 2 * own, table}
+
+
+def test_latent_attention_compiles_with_folded_experts_in_two_levels_and_fp8(capfd):
+    model = "{family: deepseek_v3, layers: 1, dim: 2048, heads: 16, head_dim: 192, rope_dim: 64, "
+    model += "value_dim: 128, experts: 32, top_k: 4, expert_dim: 512, vocab_size: 8192}"
+    layout = ["mesh={expert: 8, tensor: 2, fold: true}", "moe={hosts: 2, payload: fp8}"]
+    config = jaxtrain.load_config("llama3-8b", [f"model={model}", *layout])
+    hlo = compile_step(config, gpus=16).as_text()
+    assert "flash_attention_dv" in hlo and "grouped_matmul_outer" in hlo
+    assert "nvoluntary full remat" not in capfd.readouterr().err
+    assert "u8" in {dtype for dtype, _ in elements(hlo, "ragged-all-to-all")}
 
 
 def test_initialising_llama3_8b_takes_little_more_than_each_gpus_share():

@@ -1,0 +1,117 @@
+"""Models with experts, from the config to a run."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jaxtrain
+from jaxtrain import UserError
+from jaxtrain.build import build_blueprint
+from jaxtrain.monitor.metrics import read_rows
+from jaxtrain.run import opening
+from jaxtrain.run.refit import fit_devices
+from tests.support import tiny
+
+SPARSE = ("model.family=mixtral", "model.layers=1", "model.experts=4")
+BIASED = (*SPARSE, "model.router=sigmoid", "model.bias_rate=0.01")
+BIAS = "blocks.0.mlp.router.bias"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model.top_k=5"], "model.top_k=5 is above model.experts=4; use 1, 2, 3 or 4"),
+        (["mesh.expert=8"], "mesh.expert=8 does not divide model.experts=4; use 1, 2 or 4"),
+        (
+            ["mesh={expert: 2, tensor: 4, fold: true}"],
+            "mesh.expert=2 × mesh.tensor=4 does not divide model.experts=4; make that 1, 2 or 4",
+        ),
+        (["mesh.tensor=2", "model.expert_dim=9"], "divide model.expert_dim=9; use 1, 3 or 9"),
+        (["mesh.expert=2", "moe.hosts=4"], "moe.hosts=4 does not divide the 2 device(s)"),
+        (["model.prototypes=true", "model.top_k=3"], "must divide model.experts=4; use 1, 2 or 4"),
+        (["model.expert_groups=4"], "into groups of 2 or more; use 1 or 2"),
+        (["model.expert_groups=2", "model.top_groups=1", "model.top_k=3"], "use 1 or 2"),
+        (["model.dense_layers=0"], "leaves no layer with experts"),
+        (["moe.kernel=mosaic"], "moe.kernel: the mosaic grouped matmul back end cannot serve"),
+        (["model.family=llama"], "model.experts does not apply to model.family=llama"),
+    ],
+)
+def test_experts_that_do_not_fit_are_explained(overrides, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        tiny.step(*SPARSE, *overrides, devices=8)
+
+
+@pytest.mark.parametrize("override", ["moe.chunks=2", "mesh.fold=true"])
+def test_settings_for_experts_are_refused_for_a_dense_model(override):
+    with pytest.raises(UserError, match="needs experts, and llama has none"):
+        tiny.config(override)
+
+
+@pytest.mark.parametrize(
+    ("name", "published"), [("mixtral-8x7b", 46_702_792_704), ("qwen3-30b-a3b", 30_532_122_624)]
+)
+def test_bundled_models_have_the_published_parameter_counts(name, published):
+    config = jaxtrain.load_config(name, ["model.layers=1", "mesh.expert=1"])
+    weights = build_blueprint(config, config.mesh.build(jax.devices()[:1])).shapes.params
+    layers = jaxtrain.load_config(name).model.layers
+    assert sum(w.size * (layers if "blocks" in k else 1) for k, w in weights.items()) == published
+
+
+def test_flops_are_those_of_the_dense_twin_and_the_router():
+    def flops(*model):
+        step = tiny.step("model.layers=1", *model)
+        work = jax.jit(lambda state: step.model(state).work(tiny.batch()))
+        return jax.device_get(work(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), step.shapes)))
+
+    sparse, dense = flops(*SPARSE, "model.expert_dim=16", "model.shared_experts=1"), flops()
+    router = 2 * 32 * 4 * dense["tokens"]
+    assert sparse["forward"] == dense["forward"] + router
+    assert sparse["backward"] == dense["backward"] + 2 * router
+
+
+def test_only_a_step_that_is_taken_moves_the_bias():
+    step, batch = tiny.step(*BIASED, "train.microbatches=2"), tiny.batch()
+    state, metrics = step(step.init(), batch)
+    load = np.array(metrics["expert_load"][0])
+    assert load.sum() == 2 * metrics["tokens"]
+    assert float(metrics["max_load"]) == pytest.approx(load.max() / load.mean())
+    np.testing.assert_allclose(
+        bias := np.array(state.buffers[BIAS]), np.sign(load.mean() - load) / 100
+    )
+    step.evaluate(state, batch)
+    batch.weights[0, 0] = np.nan
+    state, metrics = step(state, batch)
+    assert metrics["skipped"] and BIAS not in state.params
+    np.testing.assert_array_equal(state.buffers[BIAS], bias)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_to_the_same_bits_and_bias_and_logs_some_loads(tmp_path, succeed):
+    common = (*BIASED, "schedule.name=constant", "log.expert_load_every=4", "mesh.expert=2")
+    whole, parts = ([*tiny.run_settings(tmp_path, name), *common] for name in "ab")
+    expected = tiny.train([*whole, "train.steps=6"])
+    tiny.train([*parts, "train.steps=3"])
+    jax.tree.map(np.testing.assert_array_equal, tiny.train([*parts, "train.steps=6"]), expected)
+    assert np.any(expected.buffers[BIAS])
+    rows = read_rows(tmp_path / "a/metrics.jsonl")
+    assert [row["step"] for row in rows if "expert_load" in row] == [1, 4, 6]
+    assert all(len(tiny.metric(tmp_path / "a", k)) == 6 for k in ("balance_loss", "dropped_tokens"))
+    loss = tiny.metric(tmp_path / "a", "eval_loss")[-1]
+    output = succeed("eval", tmp_path / "a", "--json", "moe.kernel=reference")
+    assert float(re.search(r'"loss": ([\d.]+)', output)[1]) == pytest.approx(loss, abs=1e-5)
+
+
+def test_a_run_takes_the_kernel_that_passed_the_check(tmp_path, monkeypatch):
+    shapes = []
+    monkeypatch.setattr(opening, "check_backend", lambda s, _: shapes.extend(s) or "portable")
+    config = tiny.config(*tiny.run_settings(tmp_path), *SPARSE, "mesh.tensor=2")
+    with jaxtrain.open_run(config) as run:
+        assert (run.config.moe.kernel, shapes) == ("portable", [(32, 48), (24, 32)])
+
+
+def test_fewer_devices_keep_the_experts_apart_for_as_long_as_they_can():
+    config = tiny.config(*SPARSE, "mesh.expert=4", "moe.hosts=4")
+    fitted = [fit_devices(config, 8, jax.devices()[:count]) for count in (4, 2)]
+    assert [(c.mesh.fsdp, c.mesh.expert, c.moe.hosts) for c in fitted] == [(1, 4, 4), (1, 2, 2)]
