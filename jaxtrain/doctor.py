@@ -11,6 +11,7 @@ from jaxtrain.files import cache_dir
 from jaxtrain.parallel.hosts import start_devices
 from kernels_pallas.attention import Call
 from kernels_pallas.attention.api import BACKENDS
+from kernels_pallas.grouped_matmul import api as grouped_matmul
 from kernels_pallas.target import Target
 
 _PACKAGES = ("jaxtrain", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")
@@ -33,4 +34,11 @@ def findings() -> Iterator[tuple[str, str]]:
 
     for name, backend in BACKENDS.items():
         reason = backend.why_not(_TYPICAL, Target.current())
-        yield f"{name} attention", f"not available: {reason}" if reason else "available"
+        yield f"{name} attention", _verdict(reason)
+    for name, products in grouped_matmul.BACKENDS.items():
+        reason = products.why_not(4096, 4096, "bfloat16", Target.current())
+        yield f"{name} grouped matmul", _verdict(reason)
+
+
+def _verdict(reason: str | None) -> str:
+    return f"not available: {reason}" if reason else "available"
