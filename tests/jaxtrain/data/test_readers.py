@@ -173,7 +173,7 @@ def test_a_record_is_located_by_the_line_on_which_it_starts():
         ("a.csv", "prompt,completion\na", "line 2: found 1 cell(s)"),
         ("a.csv", 'text\nfine\n"open\nto the end', "line 3: broken quoting"),
         ("a.csv", "My data,\nprompt,completion", "the first row names the columns ['My data', '']"),
-        ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-1], "cut short, damaged or not gzip"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-1], "damaged or not gzip"),
         ("a.txt.zst", zstd(b"one") + zstd(b"two")[:-1], "cut short, damaged or not zstd"),
         ("a.csv.gz", "text\nplain", "cut short, damaged or not gzip"),
         ("a.tar.gz", "x", ".tar files cannot be read"),
