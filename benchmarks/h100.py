@@ -30,9 +30,9 @@ def parts(tiny: bool) -> dict[str, tuple[list[str], int]]:
     attention = ["benchmarks.attention", *(["--tiny"] if tiny else [])]
     grouped = ["benchmarks.grouped_matmul", *(["--tiny"] if tiny else [])]
     return {
-        "kernel correctness": ([*attention, "check"], 120),
+        "attention correctness": ([*attention, "check"], 120),
         "grouped matmul correctness": ([*grouped, "check"], 165),
-        "kernel timings": ([*attention, "time"], 230),
+        "attention timings": ([*attention, "time"], 230),
         "llama3-1b step": ([*STEP, *(TINY_STEP if tiny else []), "--two", "--rounds=15"], 430),
         "grouped matmul timings": ([*grouped, "time"], 530),
     }

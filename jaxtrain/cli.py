@@ -233,7 +233,7 @@ def doctor() -> None:
     from jaxtrain.doctor import findings
 
     for subject, finding in findings():
-        print(f"{subject:<20} {printable(finding)}")
+        print(f"{subject:<25} {printable(finding)}")
 
 
 def main() -> None:

@@ -74,6 +74,11 @@ class Config(Section):
             raise ValueError("the dpo section needs train.objective=dpo; set that, or dpo=null")
         if isinstance(self.model, Sparse):
             self.fill(moe=MoeConfig())
+            if self.dpo and self.model.capacity_factor:
+                raise ValueError(
+                    "a capacity would favour the first reply of a pair, and DPO compares them; "
+                    "set model.capacity_factor=null"
+                )
         elif self.moe or self.mesh.fold:
             what, undo = (
                 ("the moe section", "moe=null") if self.moe else ("mesh.fold", "it to false")

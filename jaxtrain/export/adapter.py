@@ -19,6 +19,13 @@ from jaxtrain.models.pretrained import departures
 from jaxtrain.saved import SavedModel
 
 _CONFIG = "adapter_config.json"
+_ONLY_IN_TRAINING = (
+    "padding_token",
+    "balance_loss",
+    "router_z_loss",
+    "capacity_factor",
+    "bias_rate",
+)
 
 
 def export_adapter(saved: SavedModel, out: str, dtype: str | None) -> str:
@@ -96,7 +103,9 @@ def _base(source: Source) -> dict[str, str]:
         Path(name).is_dir() and fingerprint(Repository(name)) == origin["fingerprint"]
     ):
         raise UserError(f"{name} no longer has the weights that were adapted; {advice}")
+    if getattr(model, "bias_rate", 0) and source.shapes.buffers:
+        raise UserError(f"the routers' biases moved too, which an adapter cannot hold; {advice}")
     for key in departures(model, name):
-        if key != "padding_token" and "dropout" not in key:
+        if key not in _ONLY_IN_TRAINING and "dropout" not in key:
             raise UserError(f"model.{key} differs from that of {model.pretrained}; {advice}")
     return dict(origin)

@@ -9,7 +9,7 @@ and a block that is recomputed skips the last matmul and the way back.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -19,21 +19,23 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxtrain.layers.linear import OUTPUTS
 from jaxtrain.layers.mlp import ACTIVATIONS, Activation
+from jaxtrain.layers.stack import Stack
 from jaxtrain.parallel.dispatch import Itinerary, MoeConfig, Round
 from jaxtrain.parallel.rules import mesh_axes, shards
-from kernels_pallas.grouped_matmul import grouped_matmul, grouped_outer
 
 _FP8 = jnp.float8_e4m3fn
 
 
 class Weights(NamedTuple):
-    wide: jax.Array
-    """`[experts, dim, 2 × expert_dim]`: the MLP's gate, and then its other half."""
-    down: jax.Array
+    wide: list[Stack]
+    """The MLP's gate and its other half, each `[experts, dim, expert_dim]`, or the two as one."""
+    down: Stack
     """`[experts, expert_dim, dim]`."""
 
-
-_FSDP_DIMS = Weights(1, 2)  # type: ignore[arg-type]
+    def along_dim(self, collective: Callable[[jax.Array, int], jax.Array]) -> "Weights":
+        """Applies `collective` to each kernel and to the axis of it that FSDP splits."""
+        wide = [replace(part, kernel=collective(part.kernel, 1)) for part in self.wide]
+        return Weights(wide, replace(self.down, kernel=collective(self.down.kernel, 2)))
 
 
 class _Arrival(NamedTuple):
@@ -58,7 +60,7 @@ class _Chunk:
     def forward(self) -> tuple[jax.Array, _Arrival]:
         def serve(way: Round, arrival: _Arrival, results: jax.Array) -> jax.Array:
             inner = self._inner(arrival.wide, arrival.gates)
-            return way.back(self._matmul(inner, self.weights.down, way), results)
+            return way.back(self.weights.down.multiply(inner, *self._groups(way)), results)
 
         first = self._arrive(self.itinerary.round(0, self.config))
         results = self._each_round(serve, first, self._zeros(self.x))
@@ -66,12 +68,14 @@ class _Chunk:
 
     def backward(self, first: _Arrival, dy: jax.Array) -> tuple[jax.Array, jax.Array, Weights]:
         def serve(way: Round, arrival: _Arrival, totals: tuple) -> tuple:
-            outer = partial(grouped_outer, sizes=way.sizes, backend=self.config.kernel)
-            dout = way.out(self.itinerary.copy(dy))
+            (wide, down), groups = self.weights, self._groups(way)
             inner, pull_back = jax.vjp(self._inner, arrival.wide, arrival.gates)
-            dwide, dgates = pull_back(self._matmul(dout, self.weights.down, way, transposed=True))
-            dx = self._matmul(dwide, self.weights.wide, way, transposed=True)
-            dweights = Weights(outer(arrival.x, dwide), outer(inner, dout))
+            dinner, ddown = down.pull_back(inner, way.out(self.itinerary.copy(dy)), *groups)
+            dwide, dgates = pull_back(dinner)
+            parts = zip(wide, jnp.split(dwide, len(wide), axis=1), strict=True)
+            pulled = [stack.pull_back(arrival.x, part, *groups) for stack, part in parts]
+            dx = reduce(jnp.add, [each for each, _ in pulled])
+            dweights = Weights([dstack for _, dstack in pulled], ddown)
             return way.back(dx, totals[0]), way.back(dgates, totals[1]), _add(dweights, totals[2])
 
         start = (self._zeros(self.x), self._zeros(self.gates[:, :1]), None)
@@ -97,15 +101,15 @@ class _Chunk:
             x, gates = way.out(copy(self.x)), way.out(gates)
         if way.hops:
             x, gates = checkpoint_name(x, OUTPUTS), checkpoint_name(gates, OUTPUTS)
-        wide = checkpoint_name(self._matmul(x, self.weights.wide, way), OUTPUTS)
-        return _Arrival(x, gates, wide)
+        wide = jnp.hstack([part.multiply(x, *self._groups(way)) for part in self.weights.wide])
+        return _Arrival(x, gates, checkpoint_name(wide, OUTPUTS))
 
     def _inner(self, wide: jax.Array, gates: jax.Array) -> jax.Array:
         gate, up = jnp.split(wide.astype(jnp.float32), 2, axis=1)
         return (ACTIVATIONS[self.activation](gate) * up * gates).astype(wide.dtype)
 
-    def _matmul(self, x: jax.Array, w: jax.Array, way: Round, **options: Any) -> jax.Array:
-        return grouped_matmul(x, w, way.sizes, backend=self.config.kernel, **options)
+    def _groups(self, way: Round) -> tuple[jax.Array, str]:
+        return way.sizes, self.config.kernel
 
     def _zeros(self, like: jax.Array) -> jax.Array:
         return jnp.zeros((self.gates.size, like.shape[1]), like.dtype)
@@ -129,7 +133,7 @@ def mix_experts(
       x: `[tokens, dim]`.
       chosen: int32 `[tokens, top_k]`. The number of experts stands for none.
       gates: float32 `[tokens, top_k]`.
-      weights: this device's shards, in float32.
+      weights: this device's shards, in float32. FSDP splits no adapter.
     """
     return _forward(x, chosen, gates, weights, activation, config)[0]
 
@@ -142,7 +146,7 @@ def _forward(
     activation: Activation,
     config: MoeConfig,
 ) -> tuple[jax.Array, tuple]:
-    experts = len(weights.down) * shards("experts")
+    experts = len(weights.down.kernel) * shards("experts")
     itineraries = [Itinerary.of(part, experts) for part in _split(chosen, config)]
     chunks = _chunks(x, gates, itineraries, weights, activation, config)
     outputs, firsts = zip(*(chunk.forward() for chunk in chunks), strict=True)
@@ -158,7 +162,7 @@ def _backward(activation: Activation, config: MoeConfig, saved: tuple, dy: jax.A
     total = reduce(_add, dweights)
     if axes := mesh_axes("expert_embed"):
         scatter = partial(jax.lax.psum_scatter, axis_name=axes, tiled=True)
-        total = jax.tree.map(lambda w, dim: scatter(w, scatter_dimension=dim), total, _FSDP_DIMS)
+        total = total.along_dim(lambda w, dim: scatter(w, scatter_dimension=dim))
     return jnp.concatenate(dx), None, jnp.concatenate(dgates), total
 
 
@@ -176,7 +180,7 @@ def _chunks(
     weights = jax.tree.map(lambda w: w.astype(x.dtype), weights)
     if axes := mesh_axes("expert_embed"):
         gather = partial(jax.lax.all_gather, axis_name=axes, tiled=True)
-        weights = jax.tree.map(lambda w, dim: gather(w, axis=dim), weights, _FSDP_DIMS)
+        weights = weights.along_dim(lambda w, dim: gather(w, axis=dim))
     for parts in zip(_split(x, config), _split(gates, config), itineraries, strict=True):
         yield _Chunk(*parts, weights, activation, config)
 

@@ -1,5 +1,7 @@
 """The mixture-of-experts layer, which takes the MLP's place."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,8 +11,9 @@ from jaxtrain.layers.experts import Weights, mix_experts
 from jaxtrain.layers.linear import LowRank
 from jaxtrain.layers.mlp import MLP, Activation
 from jaxtrain.layers.router import Router, Tally
+from jaxtrain.layers.stack import Stack
 from jaxtrain.layers.weights import names_of, weight
-from jaxtrain.parallel.rules import Names, constrain, mesh_axes, per_device, spec
+from jaxtrain.parallel.rules import Names, mesh_axes, per_device, spec
 
 _WIDE = ("experts", "expert_embed", "expert_mlp")
 _DOWN = ("experts", "expert_mlp", "expert_embed")
@@ -23,13 +26,17 @@ class Kernels(nnx.Module):
         self.kernel = weight(std * jax.random.normal(rngs.params(), shape), *names)
         self.adapter: LowRank | None = nnx.data(None)
 
-    def adapted(self) -> jax.Array:
-        """In float32. An adapter is added to the weights, so that tokens meet one matmul."""
-        kernel = self.kernel[...].astype(jnp.float32)
-        if (adapter := self.adapter) is None:
-            return kernel
-        change = jnp.matmul(adapter.a[...], adapter.b[...], preferred_element_type=jnp.float32)
-        return constrain(kernel + adapter.scale * change, *names_of(self.kernel))
+    def stack(self, may_copy: bool) -> tuple[Stack, Any]:
+        """The arrays, in float32 so that their gradients are summed so, and their split."""
+        a, b = None, None
+        if (adapter := self.adapter) is not None:
+            a, b = adapter.scale * adapter.a[...].astype(jnp.float32), adapter.b[...]
+        stack = Stack(self.kernel[...], a, b, may_copy)
+        names = names_of(self.kernel)
+        experts, inputs, outputs = (None if name == "expert_embed" else name for name in names)
+        specs: Any = (spec(*names), spec(experts, inputs, None), spec(experts, None, outputs))
+        widened = jax.tree.map(lambda w: w.astype(jnp.float32), stack)
+        return widened, Stack(specs[0], specs[1], specs[2], may_copy)
 
 
 class Experts(nnx.Module):
@@ -54,17 +61,18 @@ class Experts(nnx.Module):
     def __call__(
         self, x: jax.Array, chosen: jax.Array, gates: jax.Array, context: Context
     ) -> jax.Array:
-        def mix(routed: tuple, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
+        def mix(routed: tuple, stacks: tuple[Stack, ...]) -> jax.Array:
             if axes := mesh_axes("expert_mlp"):
                 routed = jax.lax.all_gather(routed, axes, tiled=True)
-            weights = Weights(jnp.concatenate([gate, up], axis=2), down)
-            y = mix_experts(*routed, weights, self.activation, context.moe)
+            *wide, down = (stack.with_padded_rank() for stack in stacks)
+            if all(part.may_copy and part.a is None for part in wide):
+                wide = [Stack(jnp.concatenate([part.kernel for part in wide], axis=2))]
+            y = mix_experts(*routed, Weights(wide, down), self.activation, context.moe)
             return jax.lax.psum_scatter(y, axes, tiled=True) if axes else y
 
-        by_token = spec("tokens", None)
-        in_specs = (by_token, spec(*_WIDE), spec(*_WIDE), spec(*_DOWN))
-        kernels = (part.adapted() for part in (self.gate, self.up, self.down))
-        return per_device(mix, in_specs, by_token)((x, chosen, gates), *kernels)
+        parts, by_token = (self.gate, self.up, self.down), spec("tokens", None)
+        stacks, specs = zip(*(part.stack(context.cache is None) for part in parts), strict=True)
+        return per_device(mix, (by_token, specs), by_token)((x, chosen, gates), stacks)
 
 
 class MoE(nnx.Module):

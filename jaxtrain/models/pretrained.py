@@ -22,6 +22,7 @@ _FIXED: tuple[str, ...] = (
     "vocab_size",
 )
 _FIXED += ("experts", "expert_dim", "shared_experts", "q_rank", "kv_rank", "rope_dim", "value_dim")
+_FIXED += ("router",)
 
 
 def complete(section: Tree) -> Tree:
@@ -36,6 +37,13 @@ def complete(section: Tree) -> Tree:
                 f"model.{key}={given[key]!s:.80}, and {name} has {tree[key]}; remove that key, or "
                 f"replace the whole section with 'model={{pretrained: {name}}}'"
             )
+    if tree.get("router") == "softmax" and given.get("bias_rate"):
+        raise UserError(
+            f"model.bias_rate moves a bias that the routers of {name} lack; remove that key, and "
+            "even the load with model.balance_loss"
+        )
+    if "expert_groups" in given and tree.get("top_groups", 0) == tree.get("expert_groups"):
+        del tree["top_groups"]  # Tokens reach every group, and still do.
     return tree | given
 
 

@@ -1,6 +1,7 @@
 """The settings that every decoder has, and what follows from them."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -85,6 +86,13 @@ class DecoderConfig(Section):
         """The width of a head's queries and keys, and that of its values."""
         return self.head_dim, self.head_dim
 
+    def has_dense_layer(self) -> bool:
+        return True
+
+    def cautions(self, has_buffers: bool) -> Iterator[str]:
+        """Settings that are allowed, and will not do what a user may expect."""
+        yield from ()
+
     def active_sizes(self, weights: dict[str, Any]) -> dict[str, float]:
         """How many elements of each weight one token meets."""
         return {name: weight.size for name, weight in weights.items()}
@@ -103,7 +111,8 @@ class DecoderConfig(Section):
         check_divides("heads", self.heads, f"model.heads={self.heads}")
         kv_dim = self.kv_heads * self.head_dim
         check_divides("heads", kv_dim, f"model.kv_heads × model.head_dim = {kv_dim}")
-        check_divides("mlp", self.mlp_dim, f"model.mlp_dim={self.mlp_dim}")
+        if self.has_dense_layer():
+            check_divides("mlp", self.mlp_dim, f"model.mlp_dim={self.mlp_dim}")
         check_divides("embed", self.dim, f"model.dim={self.dim}")
 
     def attention_calls(self, rows: int, seq_len: int, dtype: str) -> list[Call]:

@@ -1,5 +1,6 @@
 """Llama's descendants in which layers have a mixture of experts in place of the MLP."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 from flax import nnx
@@ -113,6 +114,18 @@ class Sparse(llama.LlamaLike):
         if width := self.shared_experts * self.expert_dim:
             shared = MLP(self.dim, width, self.activation, is_gated=True, bias=False, **init)
         return self.block(rngs, mlp=MoE(router, experts, shared))
+
+    def has_dense_layer(self) -> bool:
+        return bool(self.dense_layers)
+
+    def cautions(self, has_buffers: bool) -> Iterator[str]:
+        if self.top_k == 1 and self.normalize_gates:
+            yield (
+                "with model.top_k=1 every gate is divided by itself, so the loss teaches the "
+                "router nothing; set model.normalize_gates=false"
+            )
+        if self.bias_rate and not has_buffers:
+            yield "model.bias_rate has no effect, since the routers are frozen"
 
     def active_sizes(self, weights: dict[str, Any]) -> dict[str, float]:
         return {

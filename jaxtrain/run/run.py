@@ -189,6 +189,8 @@ class Run:
         log.info("%s with %s parameters%s, in %s", model.family, f"{count:,}", share, train.dtype)
         if is_primary() and (reason := model.hf.why_not(model)):
             log.warning("this model will train, evaluate and generate, but not export: %s", reason)
+        for caution in model.cautions(bool(step.shapes.buffers)) if is_primary() else ():
+            log.warning("%s", caution)
         layout = ", ".join(f"{axis} {self.mesh.shape[axis]}" for axis in AXES)
         layout += ", folded" * self.config.mesh.fold
         kernel = train.attention

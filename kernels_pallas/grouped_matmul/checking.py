@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kernels_pallas.grouped_matmul import mosaic
 from kernels_pallas.grouped_matmul.api import grouped_matmul, grouped_outer, resolve_backend
+from kernels_pallas.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,9 @@ def check_backend(shapes: Iterable[tuple[int, int]], dtype: str) -> str:
     """
     for k, n in shapes:
         if (name := resolve_backend("auto", k=k, n=n, dtype=dtype)) == "portable":
+            if (target := Target.current()).is_hopper:
+                reason = mosaic.why_not(k, n, dtype, target)
+                log.warning("Taking the slow, portable grouped matmul over mosaic: %s", reason)
             continue
         log.info("Checking the %s grouped matmul; naming a back end skips this", name)
         try:

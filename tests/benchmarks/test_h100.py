@@ -17,7 +17,7 @@ def test_the_h100_benchmark_rehearses_on_a_cpu(tmp_path):
     checks = [row for row in rows if "agrees" in row]
     assert all(row["agrees"] for row in checks)
     assert Counter(row["part"] for row in checks) == {
-        "kernel correctness": 7,
+        "attention correctness": 7,
         "grouped matmul correctness": 4,
     }
     assert Counter(row["contestant"] for row in rows if "share_of_dense" in row) == dict.fromkeys(

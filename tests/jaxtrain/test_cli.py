@@ -36,6 +36,8 @@ def test_doctor_says_why_a_kernel_cannot_run(command):
     code, out, _ = command("doctor")
     assert code == 0
     assert "8 × cpu" in out and "not available: it needs an NVIDIA GPU" in out
+    verdicts = {" ".join(line.split()) for line in out.splitlines()}
+    assert "portable grouped matmul available" in verdicts
 
 
 def test_importing_is_silent_and_starts_nothing():

@@ -109,7 +109,8 @@ def test_lora_gives_our_logits_merged_and_in_peft(name, targets, tmp_path, succe
 
     base = published.save(name, tmp_path / "base")
     lora = ("lora.rank=3", "lora.alpha=5", f"lora.targets={targets}", "train.steps=3")
-    settings = tiny.tuning_settings(tmp_path, *lora)
+    balance = ("model.balance_loss=0.01", "model.bias_rate=0.01") if name == "deepseek_v3" else ()
+    settings = tiny.tuning_settings(tmp_path, *lora, *balance)
     expected = tiny.logits(settings, tiny.train(settings), ROWS)
     assert np.abs(expected - published.logits(base, ROWS.tokens)).max() > 0.1
 
@@ -150,8 +151,10 @@ def test_adapters_on_experts_are_merged(tmp_path, succeed, command):
 
 def test_routing_that_transformers_lacks_is_warned_of_and_not_exported(tmp_path, command):
     model = ("model.family=mixtral", "model.prototypes=true", "train.steps=1")
+    model += ("model.top_k=1", "model.normalize_gates=true")
     code, _, error = command("train", tiny.CONFIG, *tiny.run_settings(tmp_path), *model)
     assert code == 0 and "cannot have model.prototypes=true" in error
+    assert "teaches the router nothing" in error
     code, _, error = command("export", tmp_path / "run", tmp_path / "out")
     assert code == 2 and "cannot have model.prototypes=true" in error
     assert not (tmp_path / "out").exists()

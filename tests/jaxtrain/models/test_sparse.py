@@ -12,10 +12,11 @@ from jaxtrain.build import build_blueprint
 from jaxtrain.monitor.metrics import read_rows
 from jaxtrain.run import opening
 from jaxtrain.run.refit import fit_devices
-from tests.support import tiny
+from tests.support import exported, tiny
 
 SPARSE = ("model.family=mixtral", "model.layers=1", "model.experts=4")
 BIASED = (*SPARSE, "model.router=sigmoid", "model.bias_rate=0.01")
+MIXED = ("model.layers=2", "model.dense_layers=0", "model.expert_dim=16")
 BIAS = "blocks.0.mlp.router.bias"
 
 
@@ -35,12 +36,39 @@ BIAS = "blocks.0.mlp.router.bias"
         (["model.expert_groups=2", "model.top_groups=1", "model.top_k=3"], "use 1 or 2"),
         (["model.dense_layers=0"], "leaves no layer with experts"),
         (["moe.kernel=mosaic"], "moe.kernel: the mosaic grouped matmul back end cannot serve"),
+        (["train.objective=dpo", "model.capacity_factor=2"], "set model.capacity_factor=null"),
+        (["mesh.tensor=2", "model.mlp_dim=9", *MIXED], "divide model.mlp_dim=9"),
         (["model.family=llama"], "model.experts does not apply to model.family=llama"),
     ],
 )
 def test_experts_that_do_not_fit_are_explained(overrides, message):
     with pytest.raises(UserError, match=re.escape(message)):
         tiny.step(*SPARSE, *overrides, devices=8)
+
+
+def test_a_width_that_no_layer_has_need_not_suit_the_mesh():
+    step = tiny.step(*SPARSE, "model.mlp_dim=9", "model.expert_dim=16", "mesh.tensor=2", devices=2)
+    assert step.shapes.params["blocks.0.mlp.experts.up.kernel"].shape == (4, 32, 16)
+
+
+def test_routing_may_be_set_beside_a_published_model_if_its_weights_allow(tmp_path):
+    def model(*overrides):
+        return tiny.config("model=null", f"model.pretrained={tmp_path}", *overrides).model
+
+    exported.write(tmp_path, *SPARSE)
+    assert model("model.expert_groups=2").top_groups == 2
+    assert model("model.expert_groups=2", "model.top_groups=1").top_groups == 1
+    assert "teaches the router nothing" in next(model("model.top_k=1").cautions(False))
+    with pytest.raises(UserError, match=r"model\.bias_rate moves a bias that the routers of"):
+        model("model.bias_rate=0.001")
+    with pytest.raises(UserError, match=r"model\.router=sigmoid, and .* has softmax"):
+        model("model.router=sigmoid")
+
+
+def test_a_bias_that_cannot_move_is_warned_of():
+    model = tiny.config(*BIASED).model
+    assert not list(model.cautions(has_buffers=True))
+    assert "model.bias_rate has no effect" in next(model.cautions(has_buffers=False))
 
 
 @pytest.mark.parametrize("override", ["moe.chunks=2", "mesh.fold=true"])

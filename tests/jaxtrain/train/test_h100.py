@@ -59,6 +59,13 @@ def test_latent_attention_compiles_with_folded_experts_in_two_levels_and_fp8(cap
     assert "u8" in {dtype for dtype, _ in elements(hlo, "ragged-all-to-all")}
 
 
+def test_adapters_on_experts_compile_with_our_kernel_and_no_whole_gradient():
+    config = jaxtrain.load_config("qwen3-30b-a3b", ["model.layers=1", "lora.targets=experts"])
+    hlo = compile_step(config, gpus=8).as_text()
+    outers = re.findall(r"= \(?f32\[([\d,]+)\][^\n]* custom-call\([^\n]*grouped_matmul_outer", hlo)
+    assert outers and all("64" in shape.split(",") for shape in outers), outers
+
+
 def test_initialising_llama3_8b_takes_little_more_than_each_gpus_share():
     config = jaxtrain.load_config("llama3-8b")
     blueprint = build_blueprint(config, config.mesh.build(h100s()), None, config.optimizer.build())

@@ -5,6 +5,7 @@ import optax
 import pytest
 
 from jaxtrain.batch import TextBatch
+from jaxtrain.parallel.dispatch import MoeConfig
 from jaxtrain.train.blocks import run_blocks
 from jaxtrain.train.config import TrainConfig
 from jaxtrain.train.gradients import accumulate
@@ -107,7 +108,7 @@ def test_remat_policies_keep_what_they_say(step):
 
         def pull_back(state, batch):
             model = step.model(state)
-            context = model.context(batch, None, "auto")
+            context = model.context(batch, None, "auto", MoeConfig())
             hidden = model.first(batch, context, jnp.float32)
             return jax.vjp(lambda b, x: run_blocks(b, x, context, config), model.blocks, hidden)[1]
 

@@ -2,6 +2,7 @@ import jax.numpy as jnp
 import pytest
 
 from kernels_pallas.grouped_matmul import api, check_backend, checking, portable
+from kernels_pallas.target import Target
 
 SHAPES = [(16, 8)]
 
@@ -51,3 +52,10 @@ def test_a_faulty_back_end_is_dropped_with_a_warning(install, fault, caplog):
     install(**fault)
     assert check_backend(SHAPES, "bfloat16") == "portable"
     assert "Dropping the mosaic grouped matmul" in caplog.text
+
+
+def test_an_h100_that_cannot_have_the_kernel_is_told_why(monkeypatch, caplog):
+    assert check_backend([(96, 2048)], "bfloat16") == "auto" and not caplog.text
+    monkeypatch.setattr(Target, "current", lambda: Target("gpu", "NVIDIA H100"))
+    check_backend([(96, 2048)], "bfloat16")
+    assert "portable grouped matmul over mosaic: it needs" in caplog.text
