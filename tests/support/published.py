@@ -18,7 +18,7 @@ YARN = ORIGINAL | {"rope_type": "yarn", "beta_fast": 1.0, "beta_slow": 0.1}
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0}
 LOCAL = {"rope_type": "default", "rope_theta": 20.0}
 SPARSE = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
-LATENT = SHAPE | SPARSE | {"num_key_value_heads": 4, "n_routed_experts": 8, "kv_lora_rank": 12}
+LATENT = SHAPE | SPARSE | {"num_key_value_heads": 4, "n_routed_experts": 8, "kv_lora_rank": 16}
 LATENT |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 10}
 
 MODELS = {
@@ -53,7 +53,7 @@ MODELS = {
     "deepseek_v3": (
         "deepseek_v3",
         LATENT
-        | {"q_lora_rank": 20, "first_k_dense_replace": 1, "n_shared_experts": 2}
+        | {"q_lora_rank": 24, "first_k_dense_replace": 1, "n_shared_experts": 2}
         | {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
         | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
     ),
@@ -81,7 +81,11 @@ def save(name, folder, dtype="float32", **options):
     with torch.no_grad():
         for parameter in [*model.parameters(), *router_biases(model)]:
             parameter += 0.15 * torch.randn_like(parameter)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, **options)
+    biases = router_biases(model)
+    model.to(getattr(torch, dtype))
+    for narrow, exact in zip(router_biases(model), biases, strict=True):
+        narrow.data = exact  # Published models keep these in float32.
+    model.save_pretrained(folder, **options)
     return load(folder)
 
 
