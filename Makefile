@@ -8,8 +8,6 @@ PINS := pyproject.toml $(wildcard constraints/*.txt)
 TEST_TOOLS := pytest pytest-xdist pytest-timeout hypothesis
 READERS := tensorboard wandb
 PEERS := torch transformers peft
-H100_COMPILER := jax-cuda13-plugin jax-cuda13-pjrt \
-	nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-crt nvidia-cuda-runtime
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 .PHONY: quickstart test test-all test-slow test-h100 test-torch lint benchmark docs
@@ -60,12 +58,12 @@ docs: .venv/.installed
 	@touch $@
 
 .venvs/h100-newest/.installed: $(PINS)
-	@scripts/make-venv $(@D) 12 20 $(PIP) $(NEWEST) --editable . $(TEST_TOOLS) $(H100_COMPILER)
+	@scripts/make-venv $(@D) 12 20 $(PIP) $(NEWEST) --editable '.[plan]' $(TEST_TOOLS)
 	@touch $@
 
 .venvs/h100-0.11/.installed: $(PINS)
-	@scripts/make-venv $(@D) 12 20 $(PIP) -c constraints/jax-0.11.txt --editable . \
-		$(TEST_TOOLS) $(H100_COMPILER)
+	@scripts/make-venv $(@D) 12 20 $(PIP) -c constraints/jax-0.11.txt --editable '.[plan]' \
+		$(TEST_TOOLS)
 	@touch $@
 
 .venvs/torch/.installed: $(PINS)

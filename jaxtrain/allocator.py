@@ -1,11 +1,23 @@
-"""Keeps glibc from handing XLA's temporaries back to the kernel after every CPU step."""
+"""Sets up the allocators: glibc's for steps on a CPU, XLA's on a GPU, and Python's."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+GPU_SHARE = 0.9
+"""Of a GPU's memory that XLA takes, where its own default is 0.75. The rest is CUDA's and NCCL's."""
+
+
+def take_gpu_memory() -> None:
+    """Call it before JAX starts. A share that the user has set stands."""
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(GPU_SHARE))
 
 
 def tune_allocator() -> bool:
@@ -20,6 +32,17 @@ def tune_allocator() -> bool:
     mallopt = ctypes.CDLL(None).mallopt
     settings = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_ARENA_MAX: 1}
     return all(mallopt(option, value) for option, value in settings.items())
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """For work that makes many small objects and keeps them, which Python would scan in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable() if was_enabled else None
 
 
 def release_free_memory() -> None:

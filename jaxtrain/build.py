@@ -16,6 +16,7 @@ from jaxtrain.islands.overlapped import OverlappedStep
 from jaxtrain.layers.weights import named_weights
 from jaxtrain.layout import check_layout, is_pipelined
 from jaxtrain.models.patterns import select
+from jaxtrain.models.precision import PrecisionConfig
 from jaxtrain.objectives import Objective, RelativeObjective
 from jaxtrain.objectives.dpo import DirectPreference, DpoConfig
 from jaxtrain.objectives.lm import LanguageModelling
@@ -114,6 +115,8 @@ def build_blueprint(
     def adapted(rngs: nnx.Rngs) -> nnx.Module:
         built = (model or config.model.build)(rngs)
         built = config.lora.attach(built, rngs) if config.lora else built
+        if config.precision == PrecisionConfig():
+            return built
         return config.precision.apply(built, freeze(list(named_weights(built))))
 
     def freeze(paths: list[str]) -> set[str]:

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 import shutil
 import sys
 from enum import StrEnum
@@ -247,10 +248,47 @@ def schedule(config: ConfigName, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def doctor() -> None:
-    """Show versions, devices, and which kernels can run here."""
-    from jaxtrain.doctor import findings
+def plan(
+    config: ConfigName,
+    gpus: Annotated[int, typer.Option(min=1, max=2**20, metavar="N", help="How many there are.")],
+    overrides: Overrides = None,
+    gpu: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="a100, h100, h200, b200 or a file. By default h100."),
+    ] = None,
+    prove: Annotated[
+        int, typer.Option(min=0, max=100, metavar="N", help="Compile the best N plans.")
+    ] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Find the fastest layouts that fit, with no GPU present."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA warns that there is no GPU.
+    from jaxtrain.plan import answer
+    from jaxtrain.plan.show import show
+    from jaxtrain.run.process import start_on_cpu
 
+    start_on_cpu()
+    found = answer.plan(config, overrides or (), gpus, gpu, prove)
+    lines = [json.dumps(found)] if as_json else show(found, [config, *(overrides or ())])
+    print(printable("\n".join(lines)))
+
+
+@app.command()
+def doctor(
+    measure: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Describe these devices, for plan --gpu.")
+    ] = None,
+    cpu_devices: CpuDevices = None,
+) -> None:
+    """Show versions, devices, and which kernels can run here."""
+    from jaxtrain.doctor import findings, write_cluster
+    from jaxtrain.run.process import start_process
+
+    if measure or cpu_devices:
+        start_process(cpu_devices)
+    if measure:
+        print(printable(write_cluster(measure)), end="")
+        return
     for subject, finding in findings():
         print(f"{subject:<25} {printable(finding)}")
 

@@ -7,8 +7,11 @@ from importlib import metadata
 
 import jax
 
-from jaxtrain.files import cache_dir
-from jaxtrain.parallel.hosts import start_devices
+from jaxtrain.config import syntax
+from jaxtrain.errors import UserError
+from jaxtrain.files import cache_dir, explain_os_errors, user_path
+from jaxtrain.parallel.hosts import from_primary, is_primary, start_devices
+from jaxtrain.plan.present import measure_cluster
 from kernels_pallas.attention import Call
 from kernels_pallas.attention.api import BACKENDS
 from kernels_pallas.cross_entropy import api as cross_entropy
@@ -44,6 +47,18 @@ def findings() -> Iterator[tuple[str, str]]:
     yield "mosaic cross-entropy", _verdict(reason)
     reason = linear_attention.BACKENDS["mosaic"].why_not(128, 64, "bfloat16", Target.current())
     yield "mosaic linear attention", _verdict(reason)
+
+
+def write_cluster(name: str) -> str:
+    """Measures the devices into a new file, and gives its text to the primary process."""
+    text = syntax.dump(measure_cluster())
+
+    def write() -> None:
+        with explain_os_errors(f"write {name}", UserError), user_path(name).open("x") as file:
+            file.write(text)
+
+    from_primary(write)
+    return text * is_primary()
 
 
 def _verdict(reason: str | None) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from jaxtrain.checkpoint.store import Store, parts_in
-from jaxtrain.config import Config, syntax
+from jaxtrain.config import Config, auto, syntax
 from jaxtrain.config.load import validate
 from jaxtrain.errors import UserError
 from jaxtrain.files import explain_os_errors, user_path, write_atomically
@@ -128,7 +128,7 @@ class RunFolder:
                 )
 
     def write(self, config: Config, facts: dict[str, Any]) -> None:
-        tree = config.model_dump()
+        tree = auto.dump(config)
         record = facts | {"format": FORMAT, "config": tree}
         with explain_os_errors(f"write to run.dir={self.path}"):
             write_atomically(self.record, json.dumps(record, indent=2) + "\n")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from jaxtrain.config import Config
 from jaxtrain.errors import UserError, either
@@ -32,9 +32,14 @@ def is_pipelined(config: Config, ranks: int) -> bool:
 
 def check_layout(config: Config, mesh: Mesh) -> Layout:
     """Refuses a mesh, a strategy or a back end that does not fit."""
+    processes = len({device.process_index for device in mesh.devices.flat})
+    return check_abstract_layout(config, mesh.abstract_mesh, processes)
+
+
+def check_abstract_layout(config: Config, mesh: AbstractMesh, processes: int) -> Layout:
     model, train, seq_len = config.model, config.train, config.data.seq_len
     rows, moe = train.microbatch_size, config.moe or MoeConfig()
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with jax.sharding.use_abstract_mesh(mesh):
         model.check_mesh()
         moe.check_mesh()
         if rows % shards("rows"):
@@ -44,9 +49,9 @@ def check_layout(config: Config, mesh: Mesh) -> Layout:
                 f"{named_axes('rows')} × train.microbatches={train.microbatches}"
             )
         if config.islands:
-            _check_ranks(mesh, "islands.count", config.islands.count)
+            _check_ranks(mesh.size, processes, "islands.count", config.islands.count)
         if is_pipelined(config, mesh.shape["pipeline"]):
-            _check_ranks(mesh, "mesh.pipeline", mesh.shape["pipeline"])
+            _check_ranks(mesh.size, processes, "mesh.pipeline", mesh.shape["pipeline"])
             _check_memory_in_stages(config.memory)
             check_stages(config, mesh.shape["pipeline"], train.batch_size // shards("rows"))
         Spans.of_mesh().check(seq_len)
@@ -67,10 +72,9 @@ def check_stages(config: Config, ranks: int, own_rows: int) -> None:
     check_pipeline(config.pipeline, ranks, microbatches, layers, usable=usable)
 
 
-def _check_ranks(mesh: Mesh, key: str, ranks: int) -> None:
+def _check_ranks(devices: int, processes: int, key: str, ranks: int) -> None:
     """JAX cannot make a transfer of which only some shards go to another process."""
-    processes = len({device.process_index for device in mesh.devices.flat})
-    counts = (count for count in range(1, mesh.size + 1) if mesh.size % count == 0)
+    counts = (count for count in range(1, devices + 1) if devices % count == 0)
     usable = [count for count in counts if count % processes == 0 or processes % count == 0]
     if ranks not in usable:
         raise UserError(

@@ -26,7 +26,7 @@ def test_the_quickstart_runs_outside_the_checkout(tmp_path, source):
         pytest.skip("this is not a git checkout")
     run(*pip, "install", "--no-deps", "--target", "site", package)
 
-    script = "import kernels_pallas as k, jaxtrain.config.load as j; print(k, j.bundled_configs())"
+    script = "import kernels_pallas as k, jaxtrain.config.load as j; print(k, j.CONFIGS.bundled())"
     copies = 1 + len(list((ROOT / "configs").glob("*.yaml")))
     assert run(sys.executable, "-c", script).count(str(tmp_path / "site")) == copies
     output = run(tmp_path / "site/bin/jaxtrain", "train", "quickstart", "train.steps=2")

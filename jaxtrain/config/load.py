@@ -6,15 +6,20 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from jaxtrain.config import syntax
+from jaxtrain.config import auto, syntax
 from jaxtrain.config.messages import explain
 from jaxtrain.config.schema import Config
+from jaxtrain.config.tree import Kind, merge, read_tree
 from jaxtrain.data.config import DataConfig
-from jaxtrain.errors import UserError, suggest
-from jaxtrain.files import explain_os_errors
+from jaxtrain.errors import UserError
 from jaxtrain.hub import Repository
 from jaxtrain.models import pretrained
 from jaxtrain.optim import groups
+
+# A wheel carries the configs inside the package, and a checkout beside it.
+_PACKAGE = Path(__file__).parents[1]
+_FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+CONFIGS = Kind("config", _FOLDER, "model:, data: and train:", auto.extend)
 
 
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -22,8 +27,8 @@ def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
 
     Each override is `section.key=value`, with the value in YAML. Raises `UserError`.
     """
-    path = _locate(str(name), Path())
-    tree = with_overrides(_read(path, ()), overrides)
+    path = CONFIGS.locate(str(name))
+    tree = with_overrides(read_tree(path, CONFIGS), overrides)
     if tree.get("run") is None:
         tree["run"] = {}
     if isinstance(tree["run"], dict):
@@ -32,7 +37,11 @@ def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def with_overrides(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    tree = _merge({}, tree)
+    given: dict[str, Any] = {}
+    for override in overrides:
+        _apply(given, override)
+    asks_planner = auto.is_auto(given) and not auto.is_auto(tree)
+    tree = merge({}, auto.without_layout(tree) if asks_planner else tree)
     for override in overrides:
         _apply(tree, override)
     return tree
@@ -80,48 +89,8 @@ def _check_group(key: str, tree: dict[str, Any], outer: Any, group: Any) -> None
         raise UserError(explain(error).replace("optimizer.", f"{key}.")) from None
 
 
-def bundled_configs() -> dict[str, Path]:
-    """A wheel carries them inside the package, and a checkout beside it."""
-    package = Path(__file__).parents[1]
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def _locate(name: str, relative_to: Path) -> Path:
-    path, bundled = relative_to / name, bundled_configs()
-    with explain_os_errors(f"read {name:.200}", UserError):
-        if path.exists() and not path.is_dir():
-            return path
-    if name in bundled:
-        return bundled[name]
-    raise UserError(f"{path} is neither a file nor a bundled config; {suggest(name, bundled)}")
-
-
-def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
-    if path.resolve() in extended_by:
-        raise UserError(f"{path} extends itself, directly or through other files")
-    with explain_os_errors(f"read {path}", UserError), path.open("rb") as file:
-        tree = syntax.parse(file.read(syntax.MAX_BYTES + 1), str(path))
-    if not isinstance(tree, dict):
-        found = "is empty" if tree is None else "is not a mapping"
-        raise UserError(f"{path} {found}; a config has sections such as model:, data: and train:")
-    if (parent := tree.pop("extends", None)) is None:
-        return _merge({}, tree)
-    if not isinstance(parent, str):
-        raise UserError(f"{path}: extends must name one file or bundled config")
-    return _merge(_read(_locate(parent, path.parent), (*extended_by, path.resolve())), tree)
-
-
-def _merge(base: Any, overlay: Any) -> Any:
-    """A new tree, in which no two sections are one object, as aliases would make them."""
-    if not isinstance(overlay, dict):
-        return overlay
-    base = base if isinstance(base, dict) else {}
-    return base | {key: _merge(base.get(key), value) for key, value in overlay.items()}
-
-
 def _apply(tree: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
+    key, equals, text = ("mesh.auto=true" if override == "mesh=auto" else override).partition("=")
     *sections, last = names = key.split(".")
     if not (equals and all(names) and text.strip()):
         raise UserError(f"expected key=value, such as train.steps=100; found {override!r}")

@@ -1,10 +1,13 @@
 """Puts what pydantic found in the config's own terms."""
 
+from typing import Any, get_args
+
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from jaxtrain.config.schema import Config, inner_section, variants
 from jaxtrain.errors import either, suggest
+from jaxtrain.section import Section
 
 _EXPECTED = {
     "int_type": "a whole number",
@@ -41,6 +44,19 @@ def explain(error: ValidationError) -> str:
     return _explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))
 
 
+def explain_in(root: type[Section], error: ValidationError) -> str:
+    """The same for another file, whose sections have no variants."""
+    fault = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
+    path = [str(part) for part in fault["loc"]]
+    if fault["type"] not in ("extra_forbidden", "invalid_key"):
+        return _wrong_value(path, fault)
+    owner: Any = root
+    for name in (part for part in fault["loc"][:-1] if isinstance(part, str)):
+        annotation = owner.model_fields[name].annotation
+        owner = next(iter(get_args(annotation)), annotation)
+    return f"{'.'.join(path)} is not a key; {suggest(path[-1], owner.model_fields)}"
+
+
 def _explain(error: ErrorDetails) -> str:
     path, variant = [str(part) for part in error["loc"]], None
     field = Config.model_fields.get(path[0]) if path else None
@@ -51,11 +67,16 @@ def _explain(error: ErrorDetails) -> str:
 
     if kind in ("extra_forbidden", "invalid_key"):
         return _unknown_key(path, tag, variant)
-    if kind == "missing":
-        return f"{key} is required"
     if kind == "union_tag_invalid" and tag:
         names = [cls.model_fields[tag].default for cls in variants(key)]
         return f"{key}.{tag}={found[tag]!s:.80} is not known; {suggest(str(found[tag]), names)}"
+    return _wrong_value(path, error)
+
+
+def _wrong_value(path: list[str], error: ErrorDetails) -> str:
+    key, kind, found = ".".join(path), error["type"], error["input"]
+    if kind == "missing":
+        return f"{key} is required"
     if kind == "value_error":
         reason = str(error["ctx"]["error"])
         return f"{key} {reason}" if len(path) > 1 else reason

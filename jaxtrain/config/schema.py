@@ -140,12 +140,12 @@ class Config(Section):
 
     def _check_memory(self) -> None:
         memory = self.memory
-        if memory.zero and self.mesh.data == 1:
+        if memory.zero and self.mesh.data == 1 and not self.mesh.auto:
             raise ValueError(
                 f"memory.zero={memory.zero} splits over mesh.data, which is 1; set mesh.data=-1, "
                 "or memory.zero=0, since mesh.fsdp splits everything"
             )
-        if memory.offload_activations and self.train.remat == "none":
+        if memory.offload_activations and self.train.remat == "none" and not self.mesh.auto:
             raise ValueError(
                 "memory.offload_activations moves what train.remat saves; set that to selective, "
                 "full or streamed"

@@ -41,7 +41,12 @@ class MLP(nnx.Module):
         self.activation = activation
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        inner = ACTIVATIONS[self.activation]((self.gate or self.up)(x).astype(jnp.float32))
-        if self.gate is not None:
-            inner *= self.up(x)
-        return self.down(inner.astype(x.dtype))
+        wide = (self.up(x), None) if self.gate is None else (self.gate(x), self.up(x))
+        return self.down(_activate(*wide, self.activation))
+
+
+# A loop over layers, or a pipeline's stage, would otherwise keep each float32 step of this.
+@partial(jax.checkpoint, prevent_cse=False, static_argnums=2)
+def _activate(x: jax.Array, factor: jax.Array | None, activation: Activation) -> jax.Array:
+    y = ACTIVATIONS[activation](x.astype(jnp.float32))
+    return (y if factor is None else y * factor).astype(x.dtype)

@@ -1,4 +1,6 @@
-"""Normalisation, computed in float32."""
+"""Normalisation, computed in float32. The backward pass keeps the input alone."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,7 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         scale = self.scale[...] + self.offset if self.offset else self.scale[...]
-        return (_to_unit_rms(x.astype(jnp.float32), self.eps) * scale).astype(x.dtype)
+        return _normalised(x, scale, None, self.eps)
 
 
 class LayerNorm(nnx.Module):
@@ -28,13 +30,16 @@ class LayerNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        unit = _to_unit_rms(wide - wide.mean(axis=-1, keepdims=True), self.eps)
-        return (unit * self.scale[...] + self.bias[...]).astype(x.dtype)
+        return _normalised(x, self.scale[...], self.bias[...], self.eps)
 
 
 Norm = RMSNorm | LayerNorm
 
 
-def _to_unit_rms(x: jax.Array, eps: float) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+@partial(jax.checkpoint, prevent_cse=False, static_argnums=3)
+def _normalised(x: jax.Array, scale: jax.Array, bias: jax.Array | None, eps: float) -> jax.Array:
+    """With a bias, `x` is centred first."""
+    y = x.astype(jnp.float32)
+    y = y if bias is None else y - y.mean(axis=-1, keepdims=True)
+    y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + eps) * scale
+    return (y if bias is None else y + bias).astype(x.dtype)

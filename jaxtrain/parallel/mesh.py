@@ -12,7 +12,7 @@ from pydantic import AfterValidator, model_validator
 from jaxtrain.errors import UserError, divisors
 from jaxtrain.parallel.rules import FOLDED, ISLAND
 from jaxtrain.parallel.strategies import StrategyName
-from jaxtrain.section import Section
+from jaxtrain.section import Section, Text
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,10 @@ Size = Annotated[int, AfterValidator(_check_size)]
 
 
 class MeshConfig(Section):
+    auto: bool = False
+    """Whether [the planner](planning.md#in-training) chooses the layout. `mesh: auto` sets it."""
+    cluster: Text | None = None
+    """The [cluster](planning.md#clusters) that it plans for. By default one like the devices."""
     data: Size = 1
     """Replicas of the weights."""
     fsdp: Size | None = None
@@ -52,6 +56,10 @@ class MeshConfig(Section):
         self.fill(fsdp=1 if any(getattr(self, axis) == -1 for axis in AXES) else -1)
         if len(free := [axis for axis in AXES if getattr(self, axis) == -1]) > 1:
             raise ValueError(f"only one axis can be -1; set mesh.{free[0]} or mesh.{free[1]}")
+        if self.cluster and not self.auto:
+            raise ValueError("mesh.cluster is for the planner; set mesh=auto, or mesh.cluster=null")
+        if self.auto:
+            return self
         if self.context == 1 and self.context_strategy != "auto":
             raise ValueError(
                 f"mesh.context_strategy={self.context_strategy} needs mesh.context above 1; raise "
@@ -78,6 +86,8 @@ class MeshConfig(Section):
 
     def build(self, devices: Sequence[Any], islands: int | None = None) -> Mesh:
         """Lays `devices` out host by host, so that the last axes stay on the fastest links."""
+        if self.auto:
+            raise UserError("mesh=auto is for training and planning; give the axes here")
         if islands and len(devices) % islands:
             raise UserError(
                 f"islands.count={islands} does not divide the {len(devices)} device(s); use "
@@ -88,14 +98,14 @@ class MeshConfig(Section):
         except UserError as error:
             raise UserError(f"{'in each island, ' * bool(islands)}{error}") from None
         sizes = {ISLAND: islands} | sizes if islands else sizes
-        ordered = sorted(devices, key=lambda d: (_host(d), d.process_index, d.id))
+        ordered = sorted(devices, key=lambda d: (host_of(d), d.process_index, d.id))
         grid = np.array(ordered).reshape(tuple(sizes.values()))
-        if any(_host(row[0]) != _host(row[-1]) for row in grid.reshape(-1, sizes["tensor"])):
+        if any(host_of(row[0]) != host_of(row[-1]) for row in grid.reshape(-1, sizes["tensor"])):
             log.warning("mesh.tensor=%d spans hosts, which is usually slow", sizes["tensor"])
         grid, axes = (grid[..., None], (*sizes, FOLDED)) if self.fold else (grid, (*sizes,))
         return Mesh(grid, axes, axis_types=(AxisType.Auto,) * len(axes))
 
 
-def _host(device: Any) -> int:
+def host_of(device: Any) -> int:
     """XLA numbers GPUs that share a host or an NVLink fabric alike, whatever their processes."""
     return getattr(device, "slice_index", 0)

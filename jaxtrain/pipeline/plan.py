@@ -100,19 +100,26 @@ def make_plan(
 ) -> Plan:
     """`first` is the cost of what precedes the layers, and `last` of what follows them."""
     check_pipeline(config, ranks, microbatches, len(blocks))
-    parts = list(blocks)
-    parts[0] = total([first, parts[0]])
-    parts[-1] = total([parts[-1], last])
-    # The schedule may depend on the split, and the split on where the stages are.
-    sketch = _build(config, Request(ranks, 1, [UNIT] * _stages(config, ranks)))
-    layers = ranges(config.layers or split_layers([part.time for part in parts], sketch.placement))
-    costs = tuple(total(parts[layer] for layer in stage) for stage in layers)
-    schedule = _build(config, Request(ranks, microbatches, costs, config.memory_limit))
+    layers, costs = split_stages(config, ranks, first, blocks, last)
+    schedule = build_schedule(config, Request(ranks, microbatches, costs, config.memory_limit))
     check_schedule(schedule)
     return Plan(config.schedule, schedule, layers, costs)
 
 
-def _build(config: PipelineConfig, request: Request) -> Schedule:
+def split_stages(
+    config: PipelineConfig, ranks: int, first: Cost, blocks: Sequence[Cost], last: Cost
+) -> tuple[tuple[range, ...], tuple[Cost, ...]]:
+    """Each stage's layers, and its cost."""
+    parts = list(blocks)
+    parts[0] = total([first, parts[0]])
+    parts[-1] = total([parts[-1], last])
+    # The schedule may depend on the split, and the split on where the stages are.
+    sketch = build_schedule(config, Request(ranks, 1, [UNIT] * _stages(config, ranks)))
+    layers = ranges(config.layers or split_layers([part.time for part in parts], sketch.placement))
+    return layers, tuple(total(parts[layer] for layer in stage) for stage in layers)
+
+
+def build_schedule(config: PipelineConfig, request: Request) -> Schedule:
     if config.actions:
         return Schedule.parse(config.actions)
     return SCHEDULES[config.schedule].build(request)

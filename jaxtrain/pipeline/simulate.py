@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -71,18 +72,24 @@ def simulate(schedule: Schedule, costs: Sequence[Cost], transfer: float = 0) -> 
 
     `costs` is by stage. A result takes `transfer` to reach another rank, and occupies neither.
     """
-    times, placement = [cost.times() for cost in costs], schedule.placement
+    times = [cost.times() for cost in costs]
     spans: dict[Action, tuple[float, float]] = {}
     clocks, busy = [0.0] * len(schedule.ranks), [0.0] * len(schedule.ranks)
-    for rank, action, needs in walk(schedule):
+    for rank, action, awaited in _course(schedule):
         start, duration = clocks[rank], times[action.stage][action.kind]
-        for needed in needs:
-            if placement[needed.stage] != rank:
-                start = max(start, spans[needed][1] + transfer)
+        for needed in awaited:
+            start = max(start, spans[needed][1] + transfer)
         clocks[rank] = start + duration
         busy[rank] += duration
         spans[action] = start, clocks[rank]
     return Simulation(spans, max(clocks), tuple(busy), peak_memory(schedule, costs))
+
+
+@lru_cache(maxsize=32)
+def _course(schedule: Schedule) -> list[tuple[int, Action, list[Action]]]:
+    """As `walk`, with only what an action needs of other ranks."""
+    places = schedule.placement
+    return [(r, a, [n for n in needs if places[n.stage] != r]) for r, a, needs in walk(schedule)]
 
 
 def peak_memory(schedule: Schedule, costs: Sequence[Cost]) -> tuple[float, ...]:

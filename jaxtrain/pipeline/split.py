@@ -1,6 +1,7 @@
 """Cuts the layers into stages of even cost."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
@@ -14,7 +15,8 @@ def split_layers(times: Sequence[float], placement: Sequence[int]) -> list[int]:
     # In whole numbers, sums of the same layers are equal in any order.
     shift = 48 - math.frexp(sum(times))[1]
     sums = [0, *accumulate(round(math.ldexp(time, shift)) for time in times)]
-    bound, _ = _cheapest(sums, len(placement), max, sums[-1])
+    enough = sums[-1] // len(placement) + 1 + max(b - a for a, b in pairwise(sums))
+    bound, _ = _cheapest(sums, len(placement), max, enough)
     _, counts = _cheapest(sums, len(placement), lambda before, time: before + time**2, bound)
     while better := _relieve(counts, sums, placement, bound):
         counts = better
@@ -39,9 +41,9 @@ def _cheapest(
         before, best = best, {}
         for stop in range(stage + 1, layers - (stages - 1 - stage) + 1):
             options = [
-                (add(score, sums[stop] - sums[start]), start)
-                for start, (score, _) in before.items()
-                if start < stop and sums[stop] - sums[start] <= bound
+                (add(before[start][0], sums[stop] - sums[start]), start)
+                for start in range(bisect_left(sums, sums[stop] - bound), stop)
+                if start in before
             ]
             if options:
                 score, start = min(options)

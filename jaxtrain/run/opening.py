@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 from etils import epath
+from jax.sharding import Mesh
 
 from jaxtrain.backends import attention_backend, with_checked_backends
 from jaxtrain.checkpoint.part import Progress
@@ -29,6 +30,7 @@ from jaxtrain.parallel import hosts
 from jaxtrain.parallel.memory import explain_memory_errors
 from jaxtrain.run.branch import with_cooldown
 from jaxtrain.run.history import History
+from jaxtrain.run.planned import planned
 from jaxtrain.run.refit import refit
 from jaxtrain.run.run import Run
 from jaxtrain.run.start import Start
@@ -49,7 +51,7 @@ _LEAVE_THE_RESULT = (
     "faults",
 )
 _TO_SAVE_MEMORY = (
-    "raise train.microbatches, set train.remat to full or streamed, or shard over more devices "
+    "set mesh=auto, or raise train.microbatches, set train.remat to full or streamed, or shard over more devices "
     "with mesh.fsdp or mesh.context; in a pipeline, use 1f1b and no keep_gathered; for weights "
     "that do not fit, set memory.offload_optimizer=1 or memory.stream=host"
 )
@@ -64,10 +66,12 @@ def open_run(config: Config) -> Iterator[Run]:
     follow_compilation()
     hosts.check_same("config", config.model_dump())
     hosts.from_primary(lambda: check_installed(config.log))
-    folder, layout = RunFolder(config.run.dir), refit(config)
-    timesheet, mesh = Timesheet(folder.goodput), layout.build_mesh(jax.devices())
-    calls = check_layout(layout, mesh).attention_calls
+    folder = RunFolder(config.run.dir)
+    timesheet = Timesheet(folder.goodput)
+    # The planner needs the vocabulary's size. A layout that is given is checked before the data is.
+    given = None if config.mesh.auto else _lay_out(refit(config))
     config, corpus = hosts.together(lambda: prepare_data(config))
+    layout, mesh, calls = given or _lay_out(planned(config))
     hosts.check_same("data", [corpus.digest, corpus.eval_digest])
     if (
         (best := config.checkpoint.keep_best)
@@ -96,9 +100,8 @@ def open_run(config: Config) -> Iterator[Run]:
         stack.push(lambda kind, *_: timesheet.write(is_orderly_end=kind in (None, Stopped)))
         stack.callback(checkpoints.close)
         train = {"steps": steps, "epochs": None, "attention": record["attention"]["backend"]}
-        settled = amend(config, "train", **train, microbatches=layout.train.microbatches)
-        fitted = {name: getattr(layout, name) for name in ("mesh", "moe", "islands")}
-        settled = with_cooldown(settled.model_copy(update=fitted), record)
+        settled = amend(layout.model_copy(update={"model": config.model}), "train", **train)
+        settled = with_cooldown(settled, record)
         settled = with_checked_backends(settled, mesh)
         parts = (corpus, folder, history, start, checkpoints, signals, timesheet, examples)
         try:
@@ -107,6 +110,11 @@ def open_run(config: Config) -> Iterator[Run]:
             checkpoints.finish()
             raise
         checkpoints.finish(last_step=steps)
+
+
+def _lay_out(config: Config) -> tuple[Config, Mesh, list]:
+    mesh = config.build_mesh(jax.devices())
+    return config, mesh, check_layout(config, mesh).attention_calls
 
 
 def _take_folder(folder: RunFolder, config: Config, data_digest: str) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from jaxtrain.stages.costs import plan_stages
 
 def preview_plan(config: Config) -> Plan:
     """The plan that a run of this config would follow. It needs none of the run's devices."""
+    if config.mesh.auto:
+        raise UserError("mesh=auto depends on the devices; give a layout that jaxtrain plan finds")
     if (ranks := config.mesh.pipeline) == -1:
         raise UserError("mesh.pipeline=-1 depends on the devices; set it to the number of ranks")
     check_stages(config, ranks, config.train.batch_size)

@@ -2,18 +2,19 @@
 
 import jax
 
-from jaxtrain.allocator import tune_allocator
+from jaxtrain.allocator import take_gpu_memory, tune_allocator
 from jaxtrain.errors import UserError
 from jaxtrain.monitor.display import log_to_stderr
 from jaxtrain.parallel.hosts import is_primary, join_hosts, start_devices
 
 
 def start_process(cpu_devices: int | None = None) -> None:
-    """Tunes the allocator, joins the other processes of the run, if any, and sets up logging.
+    """Tunes the allocators, joins the other processes of the run, if any, and sets up logging.
 
     Call it before any JAX computation. `cpu_devices` emulates that many devices in this process.
     """
     tune_allocator()
+    take_gpu_memory()
     if cpu_devices is not None:
         if cpu_devices < 1:
             raise UserError(f"--cpu-devices must be at least 1; found {cpu_devices}")

@@ -21,19 +21,30 @@ log = logging.getLogger(__name__)
 FULL_PROCESSES = "JAXTRAIN_FULL_PROCESSES"
 
 
-def refit(config: Config) -> Config:
-    """The config itself, unless the launcher says that processes are missing."""
-    full, count = os.environ.get(FULL_PROCESSES, "0"), jax.process_count()
+def full_devices() -> int:
+    """Those that the launcher says the run was meant for, or 0."""
+    full = os.environ.get(FULL_PROCESSES, "0")
     if not (full.isascii() and full.isdecimal()):
         raise UserError(f"set {FULL_PROCESSES} to a whole number; found {full!r}")
-    if int(full) <= count:
+    return int(full) * jax.local_device_count()
+
+
+def refit(config: Config) -> Config:
+    """The config itself, unless processes are missing."""
+    if (meant := full_devices()) <= jax.device_count():
         return config
     fit = fit_islands if config.islands else fit_devices
-    fitted = fit(config, jax.local_device_count() * int(full), jax.devices())
+    fitted = fit(config, meant, jax.devices())
     layout = ", ".join(f"mesh.{axis}={getattr(fitted.mesh, axis)}" for axis in AXES)
     layout = f"islands.count={fitted.islands.count}" if fitted.islands else layout
-    message = "With %d of %s processes: %s and train.microbatches=%d"
-    log.info(message, count, full, layout, fitted.train.microbatches)
+    message = "With %d of %d processes: %s and train.microbatches=%d"
+    log.info(
+        message,
+        jax.process_count(),
+        meant // jax.local_device_count(),
+        layout,
+        fitted.train.microbatches,
+    )
     return fitted
 
 
@@ -92,6 +103,16 @@ def fit_islands(config: Config, meant: int, devices: list) -> Config:
         f"{len(devices)} devices make no whole islands of {meant // before} that can share "
         f"train.batch_size={train.batch_size}"
     )
+
+
+def remaining_islands(config: Config) -> Config:
+    """Without those whose devices are gone."""
+    if not config.islands:
+        return config
+    count, left = divmod(jax.device_count() * config.islands.count, full_devices())
+    if left:
+        raise DoesNotFit(f"{jax.device_count()} devices make no whole islands")
+    return amend(config, "islands", count=count)
 
 
 def _divisors(number: int) -> list[int]:

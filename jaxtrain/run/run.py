@@ -12,6 +12,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxtrain.assets import stop_ids, write_json, write_settings
+from jaxtrain.batch import TextBatch
 from jaxtrain.checkpoint.manager import Checkpoints
 from jaxtrain.checkpoint.part import Progress
 from jaxtrain.config import Config
@@ -36,6 +37,7 @@ from jaxtrain.monitor.peak import peak_tflops
 from jaxtrain.parallel.hosts import check_same, from_primary, is_primary, together
 from jaxtrain.parallel.mesh import AXES
 from jaxtrain.run.history import History
+from jaxtrain.run.planned import check_fit
 from jaxtrain.run.rollback import Rollback
 from jaxtrain.run.room import check_room
 from jaxtrain.run.start import Start
@@ -71,6 +73,9 @@ class Run:
     def state(self, step: Step) -> TrainState:
         """The newest checkpoint's state, or else the pretrained or the random one."""
         self._describe(step)
+        if self._examples:
+            shape = (self.config.train.batch_size, self.config.data.seq_len)
+            check_fit(self.config, step, partial(TextBatch.abstract, *shape, step.batch_sharding))
         from_primary(lambda: self._keep_plan(step))
         if isinstance(step, StreamedStep):
             together(step.reserve)

@@ -1,13 +1,14 @@
 """What each part of a model costs for each token, in FLOPs and in elements held, and the plan."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from jaxtrain.errors import UserError, either
 from jaxtrain.pipeline.config import PipelineConfig
 from jaxtrain.pipeline.plan import Plan, make_plan
 from jaxtrain.pipeline.simulate import Cost
 from jaxtrain.train.config import TrainConfig
-from jaxtrain.train.state import Blueprint
+from jaxtrain.train.state import Blueprint, TrainState
 
 # For each microbatch, the table's gradient is cleared, filled and added: 16 bytes for each element.
 # An H100 does about 200 FLOPs while it moves a byte.
@@ -25,7 +26,15 @@ def plan_stages(
             f"the model has no {either(missing)}, which a pipeline needs; add them as "
             "jaxtrain.models.decoder.Decoder has them, or set mesh.pipeline=1"
         )
-    sizes, stream = model.matrix_sizes(), model.config.dim
+    costs = part_costs(model, model.matrix_sizes(), shapes, train, seq_len)
+    return make_plan(config, ranks, train.microbatches, *costs)
+
+
+def part_costs(
+    model: Any, sizes: dict[str, float], shapes: TrainState, train: TrainConfig, seq_len: int
+) -> tuple[Cost, list[Cost], Cost]:
+    """Of the first part, of each block, and of the last part. `sizes` are the model's matrices'."""
+    stream, arrays = model.config.dim, shapes.weights
     by_layer: list[dict[str, float]] = [{} for _ in model.blocks]
     for name, size in sizes.items():
         if name.startswith("blocks."):
@@ -33,7 +42,7 @@ def plan_stages(
 
     def widths(names: Iterable[str]) -> tuple[float, float]:
         """Of these matrices' inputs, of which some are shared, and of their outputs."""
-        sides = {name: shapes.weights[name].shape[-2:] for name in names}
+        sides = {name: arrays[name].shape[-2:] for name in names}
         ins = {(name.split(".")[2], i): sizes[name] / o for name, (i, o) in sides.items()}
         return sum(ins.values()), sum(sizes[name] / i for name, (i, _) in sides.items())
 
@@ -47,12 +56,11 @@ def plan_stages(
         weights, every = (sum(2 * sizes[name] for name in names) for names in (late, trained))
         inputs = matmuls + 2 * mixing + again + every - weights
         outs = widths(name for name in by_layer[layer] if ".adapter." not in name)[1]
-        held = {"none": 2 * outs + stream, "selective": outs + stream}.get(train.remat, stream)
+        held = {"none": 1.5 * outs + stream, "selective": outs + stream}.get(train.remat, stream)
         return Cost(matmuls + mixing, inputs, weights, held, max(0, sum(widths(late)) - held))
 
     head, table = next((name, size) for name, size in sizes.items() if name.endswith(".table"))
     last = Cost(2 * table * (3 if head in shapes.params else 2), 0.0, 0.0, 0.0)
     moving = min(_FLOPS_OF_A_TABLE_ELEMENT / (train.microbatch_size * seq_len), 2) * table
     first = Cost(0.0, 0.0, moving if "embedding.table" in shapes.params else 0.0, 0.0)
-    blocks = [block(layer) for layer in range(len(by_layer))]
-    return make_plan(config, ranks, train.microbatches, first, blocks, last)
+    return first, [block(layer) for layer in range(len(by_layer))], last

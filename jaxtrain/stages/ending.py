@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.sharding import PartitionSpec
 
 from jaxtrain.layers.history import is_history
@@ -19,6 +18,7 @@ from jaxtrain.stages.piece import Sums
 from jaxtrain.stages.updates import CutUpdate, arguments
 from jaxtrain.train.state import Blueprint, Params, TrainState
 from jaxtrain.train.step import Summary
+from jaxtrain.train.update import squared_norm
 
 
 class Totals:
@@ -63,11 +63,9 @@ class Totals:
     def _of_rank(self, rank: int, links: list[Link], sums: list[Sums], more: dict) -> tuple:
         grads, summary = added(links, sums)
         grads = {name: sum(more.get(name, ()), grad) for name, grad in grads.items()}
-        own = [
-            g for name, g in grads.items() if self._homes.of[name] == rank and not is_history(name)
-        ]
+        own = {k: g for k, g in grads.items() if self._homes.of[k] == rank and not is_history(k)}
         zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self.summary)
-        square = jnp.float32(optax.tree.norm(own, squared=True))
+        square = squared_norm(own, self._homes.gradients)
         summary = Summary(zeros.terms | summary.terms, zeros.tallies | summary.tallies, square)
         return grads, jax.tree.map(lambda x: x[None], summary)
 

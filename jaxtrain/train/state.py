@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxtrain.layers.history import is_history
 from jaxtrain.layers.weights import Buffer, dotted, named_weights, names_of
-from jaxtrain.parallel.rules import even_spec, spec
+from jaxtrain.parallel.rules import Names, even_spec, spec
 from jaxtrain.parallel.shares import spread
 from jaxtrain.precision.packed import cast, is_packed
 from jaxtrain.train.memory import MemoryConfig, on_host, split_over_data
@@ -86,14 +86,16 @@ class Blueprint:
         self._make_model, self._optimizer = make_model, optimizer
         self._keeps_average = keeps_average
         self._freeze, self._keeps_reference = freeze, keeps_reference
-        names: dict[str, Any] = {}
+        self.names = names = dict[str, Names]()
+        """Of each weight's axes."""
 
         def trace() -> TrainState:
             model = make_model(nnx.Rngs(0))
-            self._graph, state = nnx.split(model)
-            self._paths = {dotted(path): path for path, _ in nnx.to_flat_state(state)}
-            names.update({path: names_of(v) for path, v in named_weights(model).items()})
-            return self._new_state(model, {})
+            self.kind, (self._graph, state) = type(model), nnx.split(model)
+            flat = nnx.to_flat_state(state)
+            self._paths = {dotted(path): path for path, _ in flat}
+            names.update({dotted(path): names_of(variable) for path, variable in flat})
+            return self._new_state({dotted(path): variable for path, variable in flat}, {})
 
         shapes = jax.eval_shape(trace)
         weights, offloaded = shapes.weights, memory.offloaded(shapes.params)
@@ -160,10 +162,9 @@ class Blueprint:
     def draw(self, seed: jax.Array, given: Params) -> TrainState:
         """The whole first state. It is to be traced."""
         key = jax.random.fold_in(jax.random.key(seed), _WEIGHTS)
-        return self._new_state(self._make_model(nnx.Rngs(key)), given)
+        return self._new_state(named_weights(self._make_model(nnx.Rngs(key))), given)
 
-    def _new_state(self, model: nnx.Module, given: Params) -> TrainState:
-        variables = named_weights(model)
+    def _new_state(self, variables: dict[str, nnx.Variable], given: Params) -> TrainState:
         params = {path: variable.get_value() for path, variable in variables.items()} | given
         paths = [path for path in params if not is_history(path)]
         frozen = {path: params.pop(path) for path in sorted(self._freeze(paths))}

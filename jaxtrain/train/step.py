@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.sharding import Mesh, NamedSharding
 
 from jaxtrain.layers.router import Tally
@@ -16,7 +15,7 @@ from jaxtrain.objectives import Terms
 from jaxtrain.parallel.rules import spec
 from jaxtrain.train.gradients import Loss
 from jaxtrain.train.state import Params, TrainState, dropout_keys
-from jaxtrain.train.update import Update
+from jaxtrain.train.update import Update, squared_norm
 
 GPU_OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True}
 """Overlaps collectives with compute. An option that `XLA_FLAGS` names is left to the user."""
@@ -37,7 +36,7 @@ class Step(ABC):
 
     def __init__(self, loss: Loss, update: Update, mesh: Mesh, seed: int) -> None:
         self._loss, self._update, self._seed = loss, update, seed
-        self.shapes = loss.blueprint.shapes
+        self.blueprint, self.shapes = loss.blueprint, loss.blueprint.shapes
         """The state's shapes, dtypes and shardings."""
         self.unit: str = getattr(loss.objective, "unit", "tokens")
         """What the loss is a mean over."""
@@ -109,7 +108,7 @@ class WholeStep(Step):
 
     def _step(self, state: TrainState, batch: Any) -> tuple[TrainState, Terms]:
         terms, grads, tallies = self._raw_gradients(state, batch)
-        square = optax.tree.norm([grads[name] for name in state.params], squared=True)
+        square = squared_norm({k: grads[k] for k in state.params}, self._loss.blueprint.gradients)
         summary = Summary(terms, dict(enumerate(tallies)), square)
         state, metrics = self._advance(state, grads, summary)
         return state, metrics | self._loss.work(batch)

@@ -1,5 +1,6 @@
 """From raw gradients to the next state."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +14,14 @@ from jaxtrain.parallel.shares import placed_as
 from jaxtrain.precision.formats import to_bfloat16
 from jaxtrain.precision.packed import cast
 from jaxtrain.train.state import Params, TrainState, rounding_key
+
+
+def squared_norm(grads: Params, shapes: Params) -> jax.Array:
+    """Those that are split alike are added first, so that XLA reduces one number for them all."""
+    alike = defaultdict[frozenset, list](list)
+    for name, grad in grads.items():
+        alike[frozenset(jax.tree.leaves([*shapes[name].sharding.spec]))].append(grad)
+    return jnp.float32(sum(optax.tree.norm(each, squared=True) for each in alike.values()))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import yaml
 
 from jaxtrain import UserError, load_config
 from jaxtrain.config import syntax
-from jaxtrain.config.load import bundled_configs
+from jaxtrain.config.load import CONFIGS
 from tests.support import tiny
 
 MINIMAL = "model: {layers: 1, dim: 96, heads: 4}\ntrain: {steps: 5}\n"
@@ -54,7 +54,7 @@ def test_overriding_an_aliased_section_leaves_the_other_alone(load):
     assert (config.eval.every, config.checkpoint.every) == (2, 7)
 
 
-@pytest.mark.parametrize("name", bundled_configs())
+@pytest.mark.parametrize("name", CONFIGS.bundled())
 def test_a_resolved_config_reads_back_the_same_here_and_in_plain_yaml(load, name):
     config = load_config(name, ["run.dir='1e5'", "data.train=[2026-01-02, 'no', é]"])
     text = syntax.dump(config.model_dump())

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxtrain.config.load import bundled_configs, load_config
+from jaxtrain.config.load import CONFIGS, load_config
 from tests.support import tiny
 
 
@@ -17,7 +17,7 @@ from tests.support import tiny
     ],
 )
 def test_bundled_models_have_the_published_parameter_counts(name, published):
-    config = load_config(bundled_configs()[f"llama3-{name}"]).model
+    config = load_config(CONFIGS.bundled()[f"llama3-{name}"]).model
     one_layer = nnx.eval_shape(lambda: config.model_copy(update={"layers": 1}).build(nnx.Rngs(0)))
     whole, block = (sum(x.size for x in jax.tree.leaves(m)) for m in (one_layer, one_layer.blocks))
     assert whole + (config.layers - 1) * block == published

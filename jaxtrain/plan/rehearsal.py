@@ -6,6 +6,7 @@ for as long as the executor holds it. So this needs no real device.
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,13 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxtrain.parallel.shelves import HOST, Host, ShelvedShape
 from jaxtrain.stages.fabric import Fabric, Like, Program, placed, resized
+
+
+def device_peak(program: Any) -> int:
+    """The bytes that a compiled program takes on a device. Its temporaries are one block."""
+    memory = program.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
 
 
 class _Buffer:
@@ -41,8 +49,8 @@ class Rehearsal(Fabric):
         self._options, self._live = options, [0] * len(self.ranks)
         self.peaks = [0] * len(self.ranks)
         """Bytes on a device of each rank."""
-        self.compiled: dict[tuple, jax.stages.Compiled] = {}
-        """Like ranks share theirs."""
+        self.runs = Counter[jax.stages.Compiled]()
+        self._compiled: dict[tuple, jax.stages.Compiled] = {}  # Like ranks share theirs.
 
     def make(self, like: Any) -> Any:
         """An array of this shape, which takes memory from now on."""
@@ -51,12 +59,12 @@ class Rehearsal(Fabric):
     def run(self, program: Program, mesh: Mesh, *arguments: Any) -> Any:
         leaves = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, _Ghost)]
         key = (program, *((leaf.shape, leaf.dtype, leaf.sharding.spec) for leaf in leaves))
-        if key not in self.compiled:
+        if key not in self._compiled:
             shapes = jax.tree.map(_plain, arguments)
-            self.compiled[key] = program.on(mesh).lower(*shapes).compile(self._options)
-        compiled = self.compiled[key]
-        memory: Any = compiled.memory_analysis()
-        more = memory.peak_memory_in_bytes - memory.argument_size_in_bytes
+            self._compiled[key] = program.on(mesh).lower(*shapes).compile(self._options)
+        compiled: Any = self._compiled[key]
+        more = device_peak(compiled) - compiled.memory_analysis().argument_size_in_bytes
+        self.runs[compiled] += len(self._ranks_of(mesh))
         for rank in self._ranks_of(mesh):
             self.peaks[rank] = max(self.peaks[rank], self._live[rank] + more)
         for consumed in jax.tree.leaves(arguments[0]) if program.donates else ():

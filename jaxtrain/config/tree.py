@@ -1,0 +1,58 @@
+"""Reads a YAML file with those that it extends."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxtrain.config import syntax
+from jaxtrain.errors import UserError, suggest
+from jaxtrain.files import explain_os_errors
+
+Tree = dict[str, Any]
+
+
+def merge(base: Any, overlay: Any) -> Any:
+    """A new tree, in which no two sections are one object, as aliases would make them."""
+    if not isinstance(overlay, dict):
+        return overlay
+    base = base if isinstance(base, dict) else {}
+    return base | {key: merge(base.get(key), value) for key, value in overlay.items()}
+
+
+class Kind(NamedTuple):
+    """Of file."""
+
+    name: str
+    folder: Path
+    """Of the bundled ones."""
+    sections: str
+    extend: Callable[[Tree, Tree], Tree] = merge
+
+    def bundled(self) -> dict[str, Path]:
+        return {path.stem: path for path in sorted(self.folder.glob("*.yaml"))}
+
+    def locate(self, name: str, relative_to: Path = Path()) -> Path:
+        path, bundled = relative_to / name, self.bundled()
+        with explain_os_errors(f"read {name:.200}", UserError):
+            if path.exists() and not path.is_dir():
+                return path
+        if name in bundled:
+            return bundled[name]
+        advice = suggest(name, bundled)
+        raise UserError(f"{path} is neither a file nor a bundled {self.name}; {advice}")
+
+
+def read_tree(path: Path, kind: Kind, extended_by: tuple[Path, ...] = ()) -> Tree:
+    if path.resolve() in extended_by:
+        raise UserError(f"{path} extends itself, directly or through other files")
+    with explain_os_errors(f"read {path}", UserError), path.open("rb") as file:
+        tree = syntax.parse(file.read(syntax.MAX_BYTES + 1), str(path))
+    if not isinstance(tree, dict):
+        found = "is empty" if tree is None else "is not a mapping"
+        raise UserError(f"{path} {found}; a {kind.name} has sections such as {kind.sections}")
+    if (parent := tree.pop("extends", None)) is None:
+        return kind.extend({}, tree)
+    if not isinstance(parent, str):
+        raise UserError(f"{path}: extends must name one file or bundled {kind.name}")
+    above = read_tree(kind.locate(parent, path.parent), kind, (*extended_by, path.resolve()))
+    return kind.extend(above, tree)

@@ -1,0 +1,1 @@
+"""Finds the layouts that fit a cluster, estimates their speed, and proves their memory."""

@@ -1,0 +1,79 @@
+"""The planner's answer as text."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+
+def show(answer: dict[str, Any], command: Sequence[str]) -> Iterator[str]:
+    """`command` is the config's name, and the overrides that were given."""
+    where = (
+        f"{answer['gpus']:,} × {answer['gpu']}, with {_gib(answer['usable_bytes'])} to use on each"
+    )
+    yield f"{answer['parameters']:,} parameters on {where}"
+    for plan in answer["refuted"]:
+        yield f"Too large at {_gib(plan['peak_bytes'])}, compiled: {plan['layout']}"
+    if not (plans := answer["plans"]):
+        yield f"\nNothing fits: {answer['why_none']}."
+        if fewest := answer["fewest_gpus"]:
+            yield f"The smallest count that does, by estimate, is --gpus {fewest}."
+        else:
+            yield "No count of these GPUs does, with the keys that are set."
+        return
+    rows = [
+        [
+            str(rank),
+            _gib(p["peak_bytes"]),
+            p["memory_source"],
+            f"{p['tokens_per_second']:,.0f}",
+            f"{p['mfu']:.1%}",
+            p["layout"],
+        ]
+        for rank, p in enumerate(plans, 1)
+    ]
+    yield from _table([["", "Peak", "memory", "Tokens/s", "MFU", "Layout"], *rows], ">><>><")
+    yield f"Every speed is estimated, from {answer['rates_source']} rates."
+    yield from answer["notes"]
+    yield from _winner(plans[0], answer["gpus"])
+    if answer["advice"]:
+        yield "\nAdvice"
+        yield from (f"  {line}" for line in answer["advice"])
+    yield "\n" + shlex.join(["jaxtrain", "train", *command, *plans[0]["overrides"]])
+
+
+def _winner(plan: dict[str, Any], gpus: int) -> Iterator[str]:
+    sizes, times, seconds = plan["estimated_bytes"], plan["estimated_seconds"], plan["step_seconds"]
+    sizes = sizes | {"in all": sum(sizes.values()), "on its host": plan["estimated_host_bytes"]}
+    rows = [[kind, _gib(size)] for kind, size in sizes.items() if size]
+    yield from _table(rows, "<>", "The first plan's memory on its fullest GPU, estimated")
+    ordered = sorted(times, key=times.__getitem__, reverse=True)
+    rows = [
+        [kind, f"{1000 * times[kind]:,.2f} ms", f"{times[kind] / seconds:.1%}"] for kind in ordered
+    ]
+    title = f"Its step of {seconds:.3g} s, estimated; a transfer counts while nothing hides it"
+    yield from _table([row for row in rows if row[2] != "0.0%"], "<>>", title)
+    if collectives := plan["compiled_collectives"]:
+        rows = [[k, f"{c['calls']:,.0f} calls", _gib(c["bytes"])] for k, c in collectives.items()]
+        yield from _table(rows, "<>>", "Its collectives in a step on each GPU, compiled")
+    length = (
+        f"; {_figure(plan['days'])} days and {_figure(plan['gpu_hours'])} GPU-hours"
+        if plan["days"]
+        else ""
+    )
+    yield f"\nEstimated: {plan['tokens_per_second'] / gpus:,.0f} tokens/s on each GPU{length}"
+
+
+def _table(rows: list[list[str]], sides: str, title: str = "") -> Iterator[str]:
+    yield f"\n{title}" if title else ""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{side}{n}}" for cell, side, n in zip(row, sides, widths, strict=True))
+        yield f"  {'  '.join(cells)}".rstrip()
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**27 else f"{size / 2**20:.1f} MiB"
