@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxtrain.config import Config
-from jaxtrain.plan.absent import COMPILER_OPTIONS, absent_gpus
+from jaxtrain.plan.absent import COMPILER_OPTIONS, UNPOLISHED, absent_gpus
 from jaxtrain.plan.cluster import load_cluster
 from jaxtrain.plan.compiling import Compiled, compile_config
 
@@ -17,11 +17,12 @@ def h100s(count: int = 8) -> Sequence[Any]:
     return absent_gpus(load_cluster("h100"), count)
 
 
-def compile_programs(config: Config, gpus: int) -> Compiled:
-    return compile_config(config, config.build_mesh(h100s(gpus)), COMPILER_OPTIONS)
+def compile_programs(config: Config, gpus: int, **parts: Any) -> Compiled:
+    """`parts` are those of `build_step`."""
+    return compile_config(config, config.build_mesh(h100s(gpus)), UNPOLISHED, **parts)
 
 
-def compile_step(config: Config, gpus: int) -> jax.stages.Compiled:
+def compile_step(config: Config, gpus: int, **parts: Any) -> jax.stages.Compiled:
     """For a step that is one program."""
-    (program,) = compile_programs(config, gpus).programs
+    (program,) = compile_programs(config, gpus, **parts).programs
     return program

@@ -2,13 +2,13 @@
 
 import argparse
 import time
+from typing import Any
 
 import jax
 
 import jaxtrain
-from benchmarks.absent_h100 import compile_step, device_peak, rehearse_stages
+from benchmarks.absent_h100 import compile_programs
 from benchmarks.report import report
-from jaxtrain.layout import is_pipelined
 
 
 def main() -> None:
@@ -20,25 +20,20 @@ def main() -> None:
 
     jax.config.update("jax_platforms", "cpu")
     started = time.perf_counter()
-    config, by_rank = jaxtrain.load_config(args.config, args.overrides), {}
-    if (
-        is_pipelined(config, config.mesh.sizes(args.gpus)["pipeline"])
-        or config.memory.stream != "none"
-    ):
-        peaks = rehearse_stages(config, args.gpus).peaks
-        by_rank["by_rank_gib"] = [round(peak / 2**30, 1) for peak in peaks]
-    else:
-        memory = compile_step(config, args.gpus).memory_analysis()
-        assert memory is not None
-        peaks = [device_peak(memory)]
-        if on_host := memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes:
-            by_rank["host_gib"] = on_host / 2**30
+    config, more = jaxtrain.load_config(args.config, args.overrides), dict[str, Any]()
+    peaks, programs = compile_programs(config, args.gpus)
+    if peaks[1:]:
+        more["by_rank_gib"] = [round(peak / 2**30, 1) for peak in peaks]
+    if config.memory.offload_optimizer:
+        memory: Any = next(iter(programs)).memory_analysis()
+        on_host = memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
+        more["host_gib"] = on_host / 2**30
     report(
         config=" ".join([args.config, *args.overrides]),
         gpus=args.gpus,
         jax=jax.__version__,
         compiled_peak_gib=max(peaks) / 2**30,
-        **by_rank,
+        **more,
         compile_seconds=time.perf_counter() - started,
     )
 

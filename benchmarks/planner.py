@@ -103,7 +103,7 @@ def _some_choices(search: Search, kind: str, rng: random.Random) -> Iterator[Cho
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["memory", "speed"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(32))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(100, 132))
     args = parser.parse_args()
 
     jax.config.update("jax_platforms", "cpu")

@@ -12,6 +12,7 @@ import jaxtrain
 from benchmarks.contestant import random_tokens, rows_of
 from jaxtrain.config import Config
 from jaxtrain.islands.step import IslandStep
+from jaxtrain.plan.collectives import size_of
 
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)\((.*)"
@@ -56,10 +57,7 @@ def leaving_bytes(hlo: str, island: int) -> int:
     """From the first `island` devices to the others, in a program compiled for CPUs."""
     total = 0.0
     for result, kind, rest in _COLLECTIVE.findall(hlo):
-        size = sum(
-            int(bits or 8) // 8 * math.prod(map(int, filter(None, dims.split(","))))
-            for bits, dims in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result)
-        )
+        size = size_of(result)
         for group in _groups(rest):
             own = sum(device < island for device in group)
             share = own * (len(group) - own) / len(group)

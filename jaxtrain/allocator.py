@@ -11,7 +11,7 @@ from pathlib import Path
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 GPU_SHARE = 0.9
-"""Of a GPU's memory that XLA takes, where its own default is 0.75. The rest is CUDA's and NCCL's."""
+"""Of a GPU's memory that XLA takes, where JAX's default is 0.75. The rest is CUDA's and NCCL's."""
 
 
 def take_gpu_memory() -> None:

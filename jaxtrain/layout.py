@@ -32,7 +32,8 @@ def is_pipelined(config: Config, ranks: int) -> bool:
 
 def check_layout(config: Config, mesh: Mesh) -> Layout:
     """Refuses a mesh, a strategy or a back end that does not fit."""
-    processes = len({device.process_index for device in mesh.devices.flat})
+    devices = mesh.devices.flat if isinstance(mesh, Mesh) else ()
+    processes = len({device.process_index for device in devices}) or 1
     return check_abstract_layout(config, mesh.abstract_mesh, processes)
 
 

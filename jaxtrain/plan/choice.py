@@ -13,7 +13,6 @@ from jaxtrain.parallel.mesh import AXES
 from jaxtrain.parallel.rules import FOLDED_RULES, RULES
 from jaxtrain.pipeline.schedules import SCHEDULES
 
-
 _ALWAYS = (*(f"mesh.{axis}" for axis in AXES), "train.microbatches", "train.remat")
 _DEFAULTS = {"mesh.auto": False, "moe.hosts": 1}
 """Of the keys that a choice has no field for. The others' is null."""

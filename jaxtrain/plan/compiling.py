@@ -22,10 +22,11 @@ class Compiled(NamedTuple):
     """How often each runs in a step, over all ranks."""
 
 
-def compile_config(config: Config, mesh: Mesh, options: dict[str, Any]) -> Compiled:
+def compile_config(config: Config, mesh: Mesh, options: dict[str, Any], **parts: Any) -> Compiled:
+    """`parts` are those of `build_step`."""
     # A sharding on absent devices loses its kind of memory, and one on an abstract mesh does not.
     of_state: Any = mesh.abstract_mesh if config.memory.offload_optimizer else mesh
-    step = build_step(config, of_state)
+    step = build_step(config, of_state, **parts)
     rows, seq_len = config.train.batch_size, config.data.seq_len
     batch = TextBatch.abstract(rows, seq_len, step.batch_sharding.update(mesh=mesh))
     return compile_step(step, batch, options)

@@ -36,8 +36,12 @@ def saved_bytes(work: Workload, choice: Choice, remat: str | None = None) -> flo
     if remat == "none":
         narrow = 1 / work.width if work.config.precision.matmul == "fp8" else 1
         elements = w.outputs + w.mixed + (w.inputs - w.mixed) * narrow + w.routed
+        elements += w.mixed * work.normalises_heads + 3 * w.stream * work.sparse
         if choice.grid.tensor > 1 and not (work.config.train.scan or choice.is_pipelined):
             elements += _KEPT_WHOLE * work.config.model.dim
+        if work.sparse and work.config.train.scan and not choice.is_pipelined:
+            widened = 4 * work.share("layer", choice.grid).matrices  # The experts keep float32.
+            elements += widened / work.tokens(choice) / work.width
     elif remat == "selective":
         elements = w.outputs + w.mixed + w.routed * (choice.grid.shards("experts") > 1)
     else:
@@ -140,7 +144,7 @@ def _in_backward(work: Workload, choice: Choice) -> float:
 
 
 def _gathered(work: Workload, choice: Choice) -> float:
-    """A layer's matrices as it multiplies by them, and their gradients before they are scattered."""
+    """A layer's gathered matrices, and their gradients before they are scattered."""
     layer = work.share("layer", choice.grid)
     at_once = min(layer.whole_trained, (3 if work.sparse else 2) * layer.largest)
     return work.width * layer.whole_matrices + 4 * at_once

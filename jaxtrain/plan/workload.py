@@ -108,6 +108,7 @@ class Workload:
         self.mixing_flops = sum(flops) / self.layers
         """Of a layer's forward pass, for each token."""
         self.attending = len(model.windows(length)) / self.layers
+        self.normalises_heads = any(".q_norm." in name for name in weights)
         self.top_k: int = getattr(model, "top_k", 0)
         self.sparse = 1 - len({*getattr(model, "dense_layers", range(self.layers))}) / self.layers
         self.share, self.widths = cache(self._share), cache(self._widths)

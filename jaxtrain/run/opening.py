@@ -51,9 +51,10 @@ _LEAVE_THE_RESULT = (
     "faults",
 )
 _TO_SAVE_MEMORY = (
-    "set mesh=auto, or raise train.microbatches, set train.remat to full or streamed, or shard over more devices "
-    "with mesh.fsdp or mesh.context; in a pipeline, use 1f1b and no keep_gathered; for weights "
-    "that do not fit, set memory.offload_optimizer=1 or memory.stream=host"
+    "set mesh=auto, or raise train.microbatches, set train.remat to full or streamed, or shard "
+    "over more devices with mesh.fsdp or mesh.context; in a pipeline, use 1f1b and no "
+    "keep_gathered; for weights that do not fit, set memory.offload_optimizer=1 or "
+    "memory.stream=host"
 )
 
 

@@ -7,8 +7,9 @@ import jax
 import pytest
 
 import jaxtrain
-from benchmarks.absent_h100 import compile_step, device_peak, h100s, rehearse_stages
+from benchmarks.absent_h100 import compile_programs, compile_step, h100s
 from jaxtrain.build import build_blueprint
+from jaxtrain.plan.rehearsal import device_peak
 
 pytestmark = [pytest.mark.h100, pytest.mark.usefixtures("really_compile")]
 
@@ -40,20 +41,20 @@ def test_llama3_8b_fits_8_h100s_with_our_kernel_and_scattered_gradients(capfd):
 
 @newest_only
 def test_llama3_405b_fits_512_h100s_in_stages_with_the_activations_that_wait(capfd):
-    settings = ["mesh.pipeline=4", "train.microbatches=32"]
+    settings = ["mesh.pipeline=4", "mesh.tensor=8", "train.microbatches=32"]
     config = jaxtrain.load_config("llama3-405b", settings)
     assert (config.train.batch_size, config.data.seq_len) == (512, 8192)
-    rehearsal = rehearse_stages(config, gpus=512)
-    hlo = "".join(compiled.as_text() for compiled in rehearsal.compiled.values())
+    peaks, programs = compile_programs(config, gpus=512)
+    hlo = "".join(compiled.as_text() for compiled in programs)
     assert "flash_attention_dkv" in hlo and "cross_entropy_" in hlo
     assert "nvoluntary full remat" not in capfd.readouterr().err
     state = 16 * 405e9 / 512
-    assert state < max(rehearsal.peaks) < 75 * 2**30
+    assert state < max(peaks) < 75 * 2**30
 
 
 @newest_only
 def test_llama3_8b_fits_8_h100s_with_a_row_of_131072_tokens(capfd):
-    config = jaxtrain.load_config("llama3-8b-128k")
+    config = jaxtrain.load_config("llama3-8b-128k", ["train.remat=streamed"])
     assert config.data.seq_len == 131072
     compiled = compile_step(config, gpus=8)
     hlo = compiled.as_text()
@@ -68,9 +69,9 @@ def test_llama3_8b_fits_8_h100s_with_a_row_of_131072_tokens(capfd):
 def test_llama3_8b_fits_one_h100_with_adams_moments_on_the_host():
     config = jaxtrain.load_config("llama3-8b-1gpu")
     assert (config.train.batch_size, config.data.seq_len) == (1, 8192)
-    memory = compile_step(config, gpus=1).memory_analysis()
-    assert memory.host_argument_size_in_bytes > 8 * 8e9
-    assert 8 * 8e9 < device_peak(memory) < 75 * 2**30
+    compiled = compile_step(config, gpus=1)
+    assert compiled.memory_analysis().host_argument_size_in_bytes > 8 * 8e9
+    assert 8 * 8e9 < device_peak(compiled) < 71 * 2**30
 
 
 @newest_only
@@ -164,7 +165,7 @@ def test_tensor_parallelism_scatters_activations_and_stays_in_a_host(capfd):
     assert "nvoluntary full remat" not in capfd.readouterr().err
     assert max(size for _, size in elements(hlo, "all-reduce")) < 10**6
     assert ("bf16", 8192 // 4 * 4096) in set(elements(hlo, "reduce-scatter"))
-    for group in config.mesh.build(h100s(2)).devices.reshape(-1, 4):
+    for group in config.mesh.build(h100s(16)).devices.reshape(-1, 4):
         assert len({device.process_index for device in group}) == 1
 
 

@@ -1,0 +1,79 @@
+"""`mesh: auto`, and the check that a run fits."""
+
+import re
+import shlex
+
+import pytest
+
+import jaxtrain
+from jaxtrain.config.auto import held_keys
+from jaxtrain.errors import DoesNotFit, UserError
+from jaxtrain.plan import present
+from jaxtrain.run.planned import planned
+from tests.support import tiny
+
+LONG = ("data.seq_len=512", "model.layers=4", "train.batch_size=64", "train.steps=1")
+
+
+def test_auto_drops_the_layout_beneath_it_and_holds_what_is_beside_it_or_later(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text("extends: llama3-70b\nmesh: auto\nmemory: {zero: 1}")
+    assert held_keys(jaxtrain.load_config(path)) == {"memory.zero": 1}
+    assert held_keys(jaxtrain.load_config(path, ["mesh.tensor=2"])).keys() == {
+        "memory.zero",
+        "mesh.tensor",
+    }
+    config = jaxtrain.load_config("mixtral-8x7b", ["train.remat=none", "mesh=auto"])
+    assert held_keys(config) == {"train.remat": "none"} and config.train.batch_size == 32
+    with pytest.raises(UserError, match=r"mesh\.cluster is for the planner"):
+        tiny.config("mesh.cluster=h100")
+
+
+def test_an_automatic_run_is_a_plain_one_and_resumes_from_its_own_config(tmp_path, succeed):
+    succeed("train", tiny.CONFIG, *tiny.run_settings(tmp_path, "plain"), "train.steps=4")
+    settings = [*tiny.run_settings(tmp_path), "train.steps=4", "checkpoint.every=2"]
+    with pytest.raises(KeyboardInterrupt):
+        tiny.train([*settings, "mesh=auto", "mesh.tensor=2"], tiny.Crash(3))
+    stored = tmp_path / "run/config.yaml"
+    assert held_keys(jaxtrain.load_config(stored)) == {"mesh.tensor": 2}
+    succeed("train", stored)
+    tiny.assert_same_losses(tmp_path / "run", tmp_path / "plain")
+    assert "loss" in succeed("eval", tmp_path / "run")
+
+
+def test_auto_plans_again_for_the_processes_that_are_left(monkeypatch):
+    held = (
+        "mesh=auto",
+        "mesh.tensor=1",
+        "mesh.context=1",
+        "mesh.pipeline=1",
+        "train.microbatches=4",
+    )
+    with pytest.raises(UserError, match="no mesh of 8 device"):
+        planned(tiny.config(*held))
+    monkeypatch.setenv("JAXTRAIN_FULL_PROCESSES", "2")
+    config = planned(tiny.config(*held))
+    assert (config.mesh.data * config.mesh.fsdp, config.train.microbatches) == (8, 1)
+    assert planned(tiny.config("mesh=auto", "islands.count=4")).islands.count == 2
+    with pytest.raises(DoesNotFit):
+        planned(tiny.config(*held, "train.batch_size=4"))
+
+
+def test_a_state_that_is_too_large_is_refused_before_it_is_made(tmp_path, command):
+    code, _, errors = command(
+        "train", "llama3-405b", *tiny.run_settings(tmp_path)[:2], "data.seq_len=16"
+    )
+    assert code == 2 and "weights and optimizer state alone" in errors
+    assert "memory.stream=disk" in errors and "jaxtrain plan" in errors
+
+
+def test_a_step_that_is_too_large_is_refused_with_a_layout_that_trains(tmp_path, monkeypatch):
+    monkeypatch.setattr(present, "_host_memory", lambda: 8 * 12 * 2**20)
+    monkeypatch.setattr(present, "device_limit", lambda: 12 * 2**20)
+    settings = [*tiny.run_settings(tmp_path), *LONG]
+    tiny.write_corpus(tmp_path / "train.jsonl", documents=40)
+    with pytest.raises(UserError, match="its compiled step takes") as refusal:
+        tiny.train(settings)
+    assert not tiny.metric(tmp_path / "run", "loss")
+    tiny.train([*settings, *shlex.split(re.split("this would: ", str(refusal.value))[1])])
+    assert len(tiny.metric(tmp_path / "run", "loss")) == 1
