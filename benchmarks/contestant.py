@@ -25,7 +25,7 @@ from kernels_pallas.attention import choose_backend
 
 
 def random_tokens(config: Config) -> np.ndarray:
-    shape, vocabulary = (config.train.batch_size, config.data.seq_len), config.model.vocab_size
+    shape, vocabulary = (config.train.batch_size, config.data.seq_len), config.decoder.vocab_size
     return np.random.default_rng(0).integers(vocabulary or 256, size=shape, dtype=np.int32)
 
 

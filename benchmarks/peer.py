@@ -12,7 +12,7 @@ from jaxtrain.config import Config
 
 def torch_model(config: Config, params: Mapping[str, Any] | None = None) -> Any:
     """With our `params`, or else with random weights."""
-    shape = config.model
+    shape = config.decoder
     if reason := shape.why_not_exported():
         raise SystemExit(f"this model has no peer: {reason}")
     settings = shape.hf.write(shape) | {"use_cache": False}

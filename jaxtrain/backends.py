@@ -33,13 +33,15 @@ def attention_backend(config: Config, calls: list[Call], record: dict[str, Any])
 
 def with_checked_backends(config: Config, mesh: Mesh) -> Config:
     """Any other "auto" that disagrees with the reference becomes "portable", on every process."""
+    if not config.is_decoder:
+        return config
     for section, keys in from_primary(partial(_check, config, mesh)).items():
         config = amend(config, section, **keys)
     return config
 
 
 def _check(config: Config, mesh: Mesh) -> dict[str, dict[str, str]]:
-    model, train, dtype = config.model, config.train, config.train.dtype
+    model, train, dtype = config.decoder, config.train, config.train.dtype
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         rows = model.own_vocabulary()
         experts = model.expert_shapes() if isinstance(model, Sparse) else []

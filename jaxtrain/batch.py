@@ -1,4 +1,4 @@
-"""Rows of text, as a model and an objective see them."""
+"""A batch, as the step gets it."""
 
 from typing import Any, NamedTuple
 
@@ -27,3 +27,12 @@ class TextBatch(NamedTuple):
     def abstract(cls, rows: int, seq_len: int, sharding: Any = None) -> "TextBatch":
         dtypes = [jnp.int32] * 4 + [jnp.float32]
         return cls(*(jax.ShapeDtypeStruct((rows, seq_len), d, sharding=sharding) for d in dtypes))
+
+
+class Examples(NamedTuple):
+    """A batch from any other source."""
+
+    data: Any
+    """A tree of arrays with a row for each example. Padding repeats real examples."""
+    index: Any
+    """int32 `[rows]`: each example's place in its source, or `PADDING`."""

@@ -10,16 +10,20 @@ from jax.sharding import Mesh
 from jaxtrain.config import Config
 from jaxtrain.errors import UserError
 from jaxtrain.files import local_folder, user_path
+from jaxtrain.imported import describe, find
 from jaxtrain.islands.diloco import DilocoStep
 from jaxtrain.islands.lockstep import DemoStep, Int8Step
 from jaxtrain.islands.overlapped import OverlappedStep
 from jaxtrain.layers.weights import named_weights
-from jaxtrain.layout import check_layout, is_pipelined
+from jaxtrain.layout import check_layout, check_own_parts, is_pipelined
+from jaxtrain.models.custom import adopt, construct
+from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.patterns import select
 from jaxtrain.models.precision import PrecisionConfig
 from jaxtrain.objectives import Objective, RelativeObjective
 from jaxtrain.objectives.dpo import DirectPreference, DpoConfig
 from jaxtrain.objectives.lm import LanguageModelling
+from jaxtrain.objectives.plain import Joint, Mean, Plain
 from jaxtrain.optim.groups import build_optimizer
 from jaxtrain.parallel.disk import Disk
 from jaxtrain.parallel.rules import ISLAND
@@ -30,6 +34,7 @@ from jaxtrain.stages.offloaded import OffloadedStep
 from jaxtrain.stages.pipelined import PipelineStep
 from jaxtrain.stages.streamed import StreamedStep
 from jaxtrain.train.gradients import Loss
+from jaxtrain.train.plain import PlainLoss
 from jaxtrain.train.state import Blueprint, MakeModel
 from jaxtrain.train.step import Step, WholeStep
 from jaxtrain.train.update import Update
@@ -47,29 +52,34 @@ def build_step(
     mesh: Mesh,
     *,
     model: MakeModel | None = None,
-    objective: Objective | RelativeObjective | None = None,
+    objective: Callable[..., Any] | Mean | Joint | None = None,
     optimizer: optax.GradientTransformation | None = None,
 ) -> Step:
     """The step that `config` describes, with any of its parts replaced.
 
-    `config` must have `train.steps` and `model.vocab_size`, as that of an open run does. With
-    `train.attention=auto` the back end is the first that is eligible.
+    `config` must have `train.steps` and the sizes that follow from the data, as that of an open
+    run does. With `train.attention=auto` the back end is the first that is eligible.
 
     Args:
       model: builds the model from `nnx.Rngs`. It is only ever traced, and `lora` is added.
+      objective: a function stands for `Mean` of it.
       optimizer: an Optax transformation at the peak rate. Clipping and the schedule are added.
     """
-    if config.train.steps is None or config.model.vocab_size is None:
+    if config.train.steps is None or getattr(config.model, "vocab_size", 1) is None:
         raise UserError("set train.steps and model.vocab_size, or take the config of an open run")
     execution = check_layout(config, mesh).execution
     optimizer = optimizer or build_optimizer(config.optimizer)
-    objective = objective or _OBJECTIVES[config.train.objective](config)
-    if config.train.z_loss and getattr(objective, "z_loss", None) != config.train.z_loss:
-        raise UserError("train.z_loss is not part of the objective that was given; set it to 0")
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise UserError(f"optimizer= must be an Optax transformation; found {describe(optimizer)}")
+    chosen = _objective(config, objective)
     blueprint = build_blueprint(
-        config, mesh, model, optimizer, isinstance(objective, RelativeObjective)
+        config, mesh, model, optimizer, isinstance(chosen, RelativeObjective)
     )
-    loss = Loss(blueprint, objective, config.train, execution)
+    loss = Loss(blueprint, chosen, config.train, execution)
+    if isinstance(chosen, Plain) or not issubclass(blueprint.kind, Decoder):
+        check_own_parts(config, mesh, blueprint, chosen)
+        if not issubclass(blueprint.kind, Decoder):
+            loss = PlainLoss(blueprint, chosen, config.train, execution)
     update, memory, seed = _update(config, optimizer, blueprint), config.memory, config.run.seed
     if config.optimizer.name == "zo_sgd":
         return ZerothOrderStep(loss, update, mesh, seed, config.optimizer.perturbation)
@@ -92,6 +102,27 @@ def build_step(
     return PipelineStep(loss, update, fabric, seed, plan)
 
 
+def _objective(config: Config, given: Any) -> Any:
+    name = config.train.objective
+    if name not in _OBJECTIVES and given is not None:
+        raise UserError(
+            f"the program gives its own objective, so train.objective={name} would be ignored"
+        )
+    if given is None:
+        given = _OBJECTIVES[name](config) if name in _OBJECTIVES else find("train.objective", name)
+    if config.train.z_loss and getattr(given, "z_loss", None) != config.train.z_loss:
+        raise UserError("train.z_loss is not part of the objective that was given; set it to 0")
+    if isinstance(given, Mean | Joint):
+        return Plain(given)
+    if hasattr(given, "sums"):
+        return given
+    if not callable(given) or isinstance(given, type):
+        raise UserError(
+            f"the objective must be a function loss(model, batch); found {describe(given)}"
+        )
+    return Plain(Mean(given))
+
+
 def _update(config: Config, optimizer: Any, blueprint: Blueprint) -> Update:
     steps, scale = config.train.steps or 0, config.schedule.for_batch(config.train.batch_size)
 
@@ -112,8 +143,16 @@ def build_blueprint(
 ) -> Blueprint:
     """The model with its adapters, and which of its weights are trained."""
 
+    is_built_in = model is None and config.is_decoder
+
     def adapted(rngs: nnx.Rngs) -> nnx.Module:
-        built = (model or config.model.build)(rngs)
+        built = (
+            config.decoder.build(rngs)
+            if is_built_in
+            else construct(model or config.model.build, rngs)
+        )
+        if not isinstance(built, Decoder):
+            adopt(built, config.train.dtype)
         built = config.lora.attach(built, rngs) if config.lora else built
         if config.precision == PrecisionConfig():
             return built
@@ -128,5 +167,7 @@ def build_blueprint(
         adapted, optimizer, mesh, freeze, keeps_reference, config.memory, bool(config.averaging)
     )
     if not blueprint.shapes.params:
-        raise UserError("train.freeze leaves no weight to train; take a pattern out")
+        if config.train.freeze:
+            raise UserError("train.freeze leaves no weight to train; take a pattern out")
+        raise UserError("the model has no nnx.Param to train")
     return blueprint

@@ -97,7 +97,7 @@ def prepare(config: ConfigName, overrides: Overrides = None) -> None:
     """Tokenise the data ahead of training."""
     from jaxtrain.config import load_config
     from jaxtrain.monitor.display import log_to_stderr
-    from jaxtrain.run.opening import prepare_data
+    from jaxtrain.run.sources import prepare_data
 
     log_to_stderr(verbose=True)
     _, corpus = prepare_data(load_config(config, overrides or ()))

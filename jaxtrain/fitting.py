@@ -33,7 +33,7 @@ def check_tokenizer(data: DataConfig, model: Repository) -> None:
 
 def fit_vocabulary(config: Config, corpus: Corpus) -> Config:
     """The config with the vocabulary's size filled in. Refuses data that goes beyond it."""
-    model, tokenizer = config.model, corpus.tokenizer
+    model, tokenizer = config.decoder, corpus.tokenizer
     if model.pretrained and tokenizer and config.data.tokenizer is None:
         raise UserError(f"{model.pretrained} has no tokenizer.json; name one with data.tokenizer")
     if config.data.seq_len > (model.max_positions or 0):

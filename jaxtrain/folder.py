@@ -90,7 +90,7 @@ class RunFolder:
                 )
         if record["data"] != data_digest:
             raise UserError(
-                f"{self.path} holds a run on other tokens: the text of data.train, or the "
+                f"{self.path} holds a run on other tokens or examples: the training data, or the "
                 f"tokenizer, has changed; {advice}"
             )
         if saved and saved[-1] not in (store := self.store(config.checkpoint.dir)).steps():

@@ -2,22 +2,34 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxtrain.config import Config
 from jaxtrain.errors import UserError, either
+from jaxtrain.imported import takes
 from jaxtrain.layers.context import Execution
+from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.sparse import Sparse
+from jaxtrain.models.vision.base import VisionConfig
+from jaxtrain.objectives.plain import Joint, Plain
 from jaxtrain.parallel.dispatch import MoeConfig
 from jaxtrain.parallel.rules import check_divides, named_axes, shards
 from jaxtrain.parallel.spans import Spans
 from jaxtrain.pipeline.config import PipelineConfig
 from jaxtrain.pipeline.plan import check_pipeline
 from jaxtrain.train.memory import MemoryConfig
+from jaxtrain.train.state import Blueprint
 from kernels_pallas import attention, cross_entropy, grouped_matmul, linear_attention
+
+_RECIPES = {
+    "vit": "classify",
+    "resnet": "classify",
+    "two_towers": "contrastive",
+    "dit": "diffusion",
+}
 
 
 class Layout(NamedTuple):
@@ -38,10 +50,11 @@ def check_layout(config: Config, mesh: Mesh) -> Layout:
 
 
 def check_abstract_layout(config: Config, mesh: AbstractMesh, processes: int) -> Layout:
-    model, train, seq_len = config.model, config.train, config.data.seq_len
+    model, train = config.model, config.train
     rows, moe = train.microbatch_size, config.moe or MoeConfig()
     with jax.sharding.use_abstract_mesh(mesh):
-        model.check_mesh()
+        if config.is_decoder:
+            config.decoder.check_mesh()
         moe.check_mesh()
         if rows % shards("rows"):
             least = shards("rows") * train.microbatches
@@ -55,22 +68,68 @@ def check_abstract_layout(config: Config, mesh: AbstractMesh, processes: int) ->
             _check_ranks(mesh.size, processes, "mesh.pipeline", mesh.shape["pipeline"])
             _check_memory_in_stages(config.memory)
             check_stages(config, mesh.shape["pipeline"], train.batch_size // shards("rows"))
-        Spans.of_mesh().check(seq_len)
-        tokens = rows * seq_len // shards("batch")
-        check_divides("heads", tokens, f"a device's {tokens} tokens (data.seq_len={seq_len})")
-        strategy = model.strategy(config.mesh.context_strategy, train.attention)
-        calls = model.attention_calls(rows, seq_len, train.dtype, strategy)
-        _check_backends(config, calls)
+        strategy, calls = None, list[attention.Call]()
+        if config.is_decoder:
+            strategy, calls = _check_decoder(config)
+        elif isinstance(model, VisionConfig):
+            calls = model.attention_calls(rows, train.dtype)
+        with _blamed_on("train.attention"):
+            for call in calls:
+                attention.resolve_backend(train.attention, call)
     offloads = config.memory.offload_activations
     backends = (train.attention, train.linear_attention, train.cross_entropy)
     return Layout(Execution(*backends, strategy, train.chunk, moe, offloads), calls)
 
 
+def check_own_parts(config: Config, mesh: Mesh, blueprint: Blueprint, objective: Any) -> None:
+    """Refuses what a user's model or objective cannot do, once both are known."""
+    family, is_decoder = config.model.family, issubclass(blueprint.kind, Decoder)
+    if not isinstance(objective, Plain):
+        recipe = _RECIPES.get(family)
+        how = f"run recipes/{recipe}.py, " if recipe else "give build_step its objective=, "
+        raise UserError(
+            f"the model needs a loss; {how}or name one with train.objective=FILE.py:NAME"
+        )
+    is_joint = isinstance(objective.given, Joint)
+    if is_decoder:
+        if is_joint or takes(objective.given.loss, "keys"):
+            raise UserError(
+                "a built-in decoder takes a loss(model, batch) with no keys, and no Joint"
+            )
+        return
+    if config.is_decoder:
+        raise UserError(
+            f"the model is not the {family} that the config has; set model={{family: custom}}"
+        )
+    named = {name for names in blueprint.names.values() for name in names}
+    if mesh.shape["tensor"] > 1 and not named & {"heads", "mlp", "vocab", "expert_mlp"}:
+        raise UserError(
+            "mesh.tensor splits the axes that are named heads, mlp or vocab, and the model's "
+            "weights have none; name them, or use mesh.fsdp"
+        )
+    in_stages = "memory.stream" if config.memory.stream != "none" else ""
+    in_stages = "a pipeline" if is_pipelined(config, mesh.shape["pipeline"]) else in_stages
+    if apart := "islands" if config.islands else in_stages:
+        if is_joint:
+            raise UserError(
+                f"a Joint objective needs the whole batch, so it does not work with {apart}"
+            )
+        if moving := next(iter(blueprint.shapes.buffers), None):
+            raise UserError(
+                f"the model changes its variable {moving}, so it does not work with {apart}"
+            )
+    if in_stages and not any(name.startswith("blocks.0.") for name in blueprint.names):
+        raise UserError(
+            f"{in_stages} needs the model's layers in self.blocks, an nnx.List that it gives to "
+            "jaxtrain.run_blocks"
+        )
+
+
 def check_stages(config: Config, ranks: int, own_rows: int) -> None:
     """Refuses a schedule that does not fit the layers, or a device's rows of the batch."""
     usable = [count for count in range(1, min(own_rows, 4096) + 1) if own_rows % count == 0]
-    microbatches, layers = config.train.microbatches, config.model.layers
-    check_pipeline(config.pipeline, ranks, microbatches, layers, usable=usable)
+    if layers := getattr(config.model, "layers", None):  # Or they are checked once they are built.
+        check_pipeline(config.pipeline, ranks, config.train.microbatches, layers, usable=usable)
 
 
 def _check_ranks(devices: int, processes: int, key: str, ranks: int) -> None:
@@ -98,11 +157,19 @@ def _check_memory_in_stages(memory: MemoryConfig) -> None:
         )
 
 
-def _check_backends(config: Config, calls: list[attention.Call]) -> None:
-    model, train, dtype = config.model, config.train, config.train.dtype
-    with _blamed_on("train.attention"):
-        for call in calls:
-            attention.resolve_backend(train.attention, call)
+def _check_decoder(config: Config) -> tuple[str, list[attention.Call]]:
+    """Gives its strategy along rows, and its calls of attention."""
+    model, train, seq_len = config.decoder, config.train, config.data.seq_len
+    Spans.of_mesh().check(seq_len)
+    tokens = train.microbatch_size * seq_len // shards("batch")
+    check_divides("heads", tokens, f"a device's {tokens} tokens (data.seq_len={seq_len})")
+    strategy = model.strategy(config.mesh.context_strategy, train.attention)
+    _check_backends(config)
+    return strategy, model.attention_calls(train.microbatch_size, seq_len, train.dtype, strategy)
+
+
+def _check_backends(config: Config) -> None:
+    model, train, dtype = config.decoder, config.train, config.train.dtype
     with _blamed_on("train.linear_attention"):
         for shape in (layer.kernel_shape() for layer in model.recurrences()):
             linear_attention.resolve_backend(train.linear_attention, **shape, dtype=dtype)

@@ -43,11 +43,11 @@ class SavedModel:
             wanted = {field: shapes.params, "buffers": shapes.buffers}
             found, constants = self.stored.read(wanted, shapes.parts()[1])
             return shapes._replace(params=found[field], buffers=found["buffers"], **constants)
-        return shapes.with_weights(PretrainedWeights(self.config.model, shapes.weights).load())
+        return shapes.with_weights(PretrainedWeights(self.config.decoder, shapes.weights).load())
 
     def mesh(self, is_for_decoding: bool = False) -> Mesh:
         """Decoding would gather FSDP's shards for every token, so it splits the heads instead."""
-        mesh, model = self.config.mesh, self.config.model
+        mesh, model = self.config.mesh, self.config.decoder
         if is_for_decoding and mesh.pipeline != 1:
             raise UserError("a reply is made a token at a time, in no pipeline; use mesh.tensor")
         if is_for_decoding and not mesh.model_fields_set:
@@ -89,6 +89,12 @@ def _of_run(name: str, stored: StoredStep, overrides: Sequence[str]) -> SavedMod
     if not run.assets.is_dir():
         raise UserError(f"{run.assets} is missing; copy the run's whole folder")
     tree, assets = run.read_record()["config"], Repository(str(run.assets))
+    if not validate(tree).is_decoder:
+        raise UserError(
+            f"{name} holds a model of the family {tree['model']['family']}, and this is for "
+            "language models; in a program, open_run and step.model(run.state(step)) give it"
+        )
+    tree["train"] |= {"hooks": (), "objective": validate(tree).train.text_objective}
     given = dict(override.partition("=")[::2] for override in overrides)
     tree |= {"mesh": {}, "pipeline": {}, "memory": {}, "moe": None, "profile": None}
     tree |= {"optimizer": {}, "schedule": {}, "islands": None, "averaging": None}

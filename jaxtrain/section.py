@@ -45,6 +45,12 @@ class Section(BaseModel):
         unset = {key for key, field in cls.model_fields.items() if field.default is None}
         return {key: value for key, value in tree.items() if value is not None or key not in unset}
 
+    def first_set(self, *keys: str) -> str | None:
+        """The first of `keys` that is not at its default."""
+        return next(
+            (k for k in keys if getattr(self, k) != type(self).model_fields[k].default), None
+        )
+
     def fill(self, **defaults: Any) -> None:
         """For validators: gives keys that are None a default that follows from other keys."""
         for key, value in defaults.items():

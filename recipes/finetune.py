@@ -5,7 +5,6 @@ Launch it once on each host, or once for each GPU:
     python recipes/finetune.py smollm2-lora data.train=conversations.jsonl [key=value ...]
 """
 
-import argparse
 import shlex
 
 import jax
@@ -18,10 +17,9 @@ def say(heading: str, text: str | None) -> None:
         print(f"{heading}:\n{text}\n", flush=True)
 
 
-def finetune(name: str, overrides: list[str], cpu_devices: int | None) -> None:
+def finetune() -> None:
     # `model.pretrained` brings the model's shape, its tokenizer and its chat template.
-    config = jaxtrain.load_config(name, overrides)
-    jaxtrain.start_process(cpu_devices)
+    config = jaxtrain.start_recipe()
 
     with jaxtrain.open_run(config) as run:
         # Adds the `lora` section's adapters. Pass `objective=` for a loss of your own.
@@ -36,10 +34,5 @@ def finetune(name: str, overrides: list[str], cpu_devices: int | None) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Fine-tune a published model.")
-    parser.add_argument("config", help="a YAML file, or smollm2-sft, smollm2-lora or smollm2-dpo")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
-    parser.add_argument("--cpu-devices", type=int, metavar="N", help="emulate N devices")
-    args = parser.parse_intermixed_args()
     with jaxtrain.exit_on_error():
-        finetune(args.config, args.overrides, args.cpu_devices)
+        finetune()

@@ -7,22 +7,13 @@ Launch it once on each host, or once for each GPU:
 `jaxtrain launch recipes/pretrain.py CONFIG --processes N` also restarts it when it fails.
 """
 
-import argparse
-
 import jax
 
 import jaxtrain
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Pre-train a language model.")
-    parser.add_argument("config", help="a YAML file, or the name of a bundled config")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
-    parser.add_argument("--cpu-devices", type=int, metavar="N", help="emulate N devices")
-    args = parser.parse_intermixed_args()
-
-    config = jaxtrain.load_config(args.config, args.overrides)
-    jaxtrain.start_process(args.cpu_devices)
+    config = jaxtrain.start_recipe()  # reads the command line, and joins the other processes
 
     # Builds the mesh, tokenises the data if need be, and finds where the run folder stands.
     with jaxtrain.open_run(config) as run:

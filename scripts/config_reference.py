@@ -15,8 +15,8 @@ INTRODUCTION = """\
 
 A config is a YAML file, or the name of a bundled one: `quickstart`, `llama3-1b`, `llama3-8b`,
 `llama3-8b-1gpu`, `llama3-8b-128k`, `llama3-70b`, `llama3-405b`, `tiny-moe`, `mixtral-8x7b`,
-`qwen3-30b-a3b`, `smollm2-sft`, `smollm2-lora` or `smollm2-dpo`. Only the model, `data.train` and
-the run's length are required.
+`qwen3-30b-a3b`, `smollm2-sft`, `smollm2-lora`, `smollm2-dpo`, `classify`, `classify-vit`,
+`contrastive` or `diffusion`. Only the model, `data.train` and the run's length are required.
 
 ```yaml
 extends: llama3-1b  # optional: a bundled config, or a file relative to this one

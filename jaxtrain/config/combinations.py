@@ -1,4 +1,4 @@
-"""Refuses optimizers, schedules and islands beside settings that they cannot work with."""
+"""Refuses models, optimizers, schedules and islands beside settings that they cannot work with."""
 
 from typing import TYPE_CHECKING
 
@@ -32,6 +32,25 @@ def check_step(config: "Config") -> None:
         _refuse("islands.name=diloco", "keeps what it has not sent in float32 weights", narrow)
         averaged = {"averaging": config.averaging is not None}
         _refuse("islands.name=diloco", "has no common weights between outer steps", averaged)
+
+
+def check_other_model(config: "Config") -> None:
+    """Refuses what only the decoder's layers, or its objectives, carry out."""
+    train, family = config.train, config.model.family
+    unused = {
+        f"train.objective={train.objective}": train.objective in ("sft", "dpo"),
+        "train.z_loss": train.z_loss > 0,
+        "train.remat=streamed": train.remat == "streamed",
+        "train.attention": train.attention != "auto" and family in ("custom", "resnet"),
+        "train.linear_attention": train.linear_attention != "auto",
+        "train.cross_entropy": train.cross_entropy != "auto",
+        "mesh.context": config.mesh.context != 1,
+        "the planner": config.mesh.auto,
+        "precision.scaling=delayed": config.precision.scaling == "delayed",
+        "log.peak_tflops": config.log.peak_tflops is not None,
+        "the sample section": config.sample is not None,
+    }
+    _refuse(f"model.family={family}", "is not a built-in language model", unused)
 
 
 def _check_cooldown(config: "Config") -> None:

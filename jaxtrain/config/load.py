@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from jaxtrain.config import auto, syntax
 from jaxtrain.config.messages import explain
 from jaxtrain.config.schema import Config
-from jaxtrain.config.tree import Kind, merge, read_tree
+from jaxtrain.config.tree import Kind, extended, merge, read_tree
 from jaxtrain.data.config import DataConfig
 from jaxtrain.errors import UserError
 from jaxtrain.hub import Repository
@@ -22,13 +22,16 @@ _FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "
 CONFIGS = Kind("config", _FOLDER, "model:, data: and train:", auto.extend)
 
 
-def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """The config in the file `name`, or the bundled one of that name.
+def load_config(name: str | Path | dict[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """The config in the file `name`, the bundled one of that name, or that of a dict.
 
     Each override is `section.key=value`, with the value in YAML. Raises `UserError`.
     """
-    path = CONFIGS.locate(str(name))
-    tree = with_overrides(read_tree(path, CONFIGS), overrides)
+    if isinstance(name, dict):
+        path, tree = Path("run"), extended(name, Path(), CONFIGS)
+    else:
+        tree = read_tree(path := CONFIGS.locate(str(name)), CONFIGS)
+    tree = with_overrides(tree, overrides)
     if tree.get("run") is None:
         tree["run"] = {}
     if isinstance(tree["run"], dict):

@@ -90,6 +90,8 @@ def _unknown_key(path: list[str], tag: str | None, variant: str | None) -> str:
     key, name = ".".join(path), path[-1]
     classes = variants(path[0]) if len(path) > 1 else []
     classes = [c for c in classes if not tag or c.model_fields[tag].default == variant]
+    if path[:2] == ["train", "hooks"]:
+        return f"{key} is not a key; use factory or args"
     if len(path) > 2:
         field = classes[0].model_fields.get(path[1])
         inner = inner_section(field) if field and len(path) == 3 else None

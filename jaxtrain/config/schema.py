@@ -8,11 +8,13 @@ from pydantic import Field, model_validator
 from pydantic.fields import FieldInfo
 
 from jaxtrain.checkpoint.config import CheckpointConfig
-from jaxtrain.config.combinations import check_step
+from jaxtrain.config.combinations import check_other_model, check_step
 from jaxtrain.data.config import DataConfig
+from jaxtrain.errors import UserError
 from jaxtrain.generate.config import SampleConfig
 from jaxtrain.islands.config import DemoConfig, DilocoConfig, Int8Config
 from jaxtrain.models import ModelConfig
+from jaxtrain.models.family import Family
 from jaxtrain.models.lora import LoraConfig
 from jaxtrain.models.precision import PrecisionConfig
 from jaxtrain.models.sparse import Sparse
@@ -72,7 +74,9 @@ class Config(Section):
             if field.is_required() and tree.get(name) is None:
                 tree[name] = {}
             if isinstance(tag := field.discriminator, str) and isinstance(tree.get(name), dict):
-                tree[name] = {tag: variants(name)[0].model_fields[tag].default} | tree[name]
+                first = variants(name)[0].model_fields[tag].default
+                is_custom = name in ("model", "optimizer") and "factory" in tree[name]
+                tree[name] = {tag: "custom" if is_custom else first} | tree[name]
         return tree
 
     @model_validator(mode="after")
@@ -81,6 +85,8 @@ class Config(Section):
             raise ValueError(
                 f"profile.start={self.profile.start} is after train.steps={self.train.steps}"
             )
+        if not self.is_decoder:
+            check_other_model(self)
         if self.train.objective == "dpo":
             self.fill(dpo=DpoConfig())
         elif self.dpo:
@@ -97,33 +103,47 @@ class Config(Section):
                 ("the moe section", "moe=null") if self.moe else ("mesh.fold", "it to false")
             )
             raise ValueError(f"{what} needs experts, and {self.model.family} has none; set {undo}")
-        self._check_length()
-        self._check_layers()
+        if self.is_decoder:
+            self._check_length()
+            self._check_layers()
         self._check_best()
         self._check_memory()
         check_step(self)
-        if self.model.attention_dropout and self.train.attention not in ("auto", "reference"):
-            raise ValueError(
-                f"train.attention={self.train.attention} cannot drop attention's weights; set "
-                "model.attention_dropout=0, or train.attention=auto"
-            )
         return self
+
+    @property
+    def is_decoder(self) -> bool:
+        return isinstance(self.model, Family)
+
+    @property
+    def decoder(self) -> Family:
+        """`model`, for what only a built-in language model can do."""
+        if not isinstance(self.model, Family):
+            raise UserError(
+                f"this is for built-in language models, and not model.family={self.model.family}"
+            )
+        return self.model
 
     def build_mesh(self, devices: Sequence[Any]) -> Mesh:
         return self.mesh.build(devices, self.islands.count if self.islands else None)
 
     def _check_layers(self) -> None:
         """Refuses a choice for a kind of layer that the model lacks."""
-        linear, train = len(self.model.recurrences()), self.train
+        linear, train = len(self.decoder.recurrences()), self.train
         unused: dict[str, str] = {}
         if not linear:
             unused["train.linear_attention"] = train.linear_attention
-        if linear == self.model.layers:
+        if linear == self.decoder.layers:
             unused["train.attention"] = train.attention
             unused["mesh.context_strategy"] = self.mesh.context_strategy
         for key, value in unused.items():
             if value != "auto":
                 raise ValueError(f"{key}={value} is for no layer of this model; set it to auto")
+        if self.decoder.attention_dropout and train.attention not in ("auto", "reference"):
+            raise ValueError(
+                f"train.attention={train.attention} cannot drop attention's weights; set "
+                "model.attention_dropout=0, or train.attention=auto"
+            )
 
     def _check_best(self) -> None:
         best, saves, evaluations = self.checkpoint.keep_best, self.checkpoint.every, self.eval.every
@@ -158,7 +178,7 @@ class Config(Section):
                 )
 
     def _check_length(self) -> None:
-        model, length = self.model, self.data.seq_len
+        model, length = self.decoder, self.data.seq_len
         model.fill(max_positions=length)
         if model.learns_positions and length > (model.max_positions or length):
             raise ValueError(

@@ -50,9 +50,14 @@ def read_tree(path: Path, kind: Kind, extended_by: tuple[Path, ...] = ()) -> Tre
     if not isinstance(tree, dict):
         found = "is empty" if tree is None else "is not a mapping"
         raise UserError(f"{path} {found}; a {kind.name} has sections such as {kind.sections}")
+    return extended(tree, path, kind, (*extended_by, path.resolve()))
+
+
+def extended(tree: Tree, path: Path, kind: Kind, extended_by: tuple[Path, ...] = ()) -> Tree:
+    """On top of the file that it names, which may lie beside `path`."""
+    tree = dict(tree)
     if (parent := tree.pop("extends", None)) is None:
         return kind.extend({}, tree)
     if not isinstance(parent, str):
         raise UserError(f"{path}: extends must name one file or bundled {kind.name}")
-    above = read_tree(kind.locate(parent, path.parent), kind, (*extended_by, path.resolve()))
-    return kind.extend(above, tree)
+    return kind.extend(read_tree(kind.locate(parent, path.parent), kind, extended_by), tree)

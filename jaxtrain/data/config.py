@@ -3,11 +3,15 @@
 import math
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import PlainValidator, model_validator
+from pydantic import Field, PlainValidator, model_validator
 
 from jaxtrain.data.readers import COLUMNS
 from jaxtrain.errors import suggest
-from jaxtrain.section import BelowOne, Count, Section, Text
+from jaxtrain.imported import is_import_path
+from jaxtrain.section import BelowOne, Count, Section, Several, Text
+
+OF_TEXT = ("columns", "tokenizer", "eos_token", "chat_template", "seq_len", "pack", "overlong")
+_OF_IMAGES = ("image_size", "channels", "classes")
 
 
 class SourceConfig(NamedTuple):
@@ -83,7 +87,7 @@ class DataConfig(Section):
     eval: Paths | None = None
     """A file, a folder, a glob, or a list of them, to evaluate on."""
     eval_fraction: BelowOne | None = None
-    """Held out of `train` when there is no `eval`. By default 0.01, up to 2^20 tokens."""
+    """Held out of `train` when there is no `eval`. For text, by default 0.01, up to 2^20 tokens."""
     columns: Columns | None = None
     """The files' own names for their columns, as in `{prompt: question, completion: answer}`."""
     tokenizer: Text | None = None
@@ -98,6 +102,26 @@ class DataConfig(Section):
     """Whether documents or examples share rows."""
     overlong: Literal["cut", "drop"] = "cut"
     """For an example that is longer than a row. A document goes on in further rows."""
+    source: Text | None = None
+    """[`images`](images.md), or [an import path](own-models.md#from-a-config). By default text."""
+    image_size: Annotated[int, Field(gt=0, le=8192)] | None = None
+    """The side of the square that images are scaled and cropped to. By default the first's size."""
+    channels: Literal[1, 3] | None = None
+    """Grey or RGB. By default 3, or an IDX file's own."""
+    classes: Several[Text] | None = None
+    """The names of an IDX file's labels. By default their numbers."""
+
+    @model_validator(mode="after")
+    def _keys_suit_the_source(self) -> Self:
+        if self.source not in (None, "images") and not is_import_path(self.source or ""):
+            raise ValueError(
+                f"data.source must be images, or like file.py:name; found {self.source!r:.80}"
+            )
+        if self.source and (key := self.first_set(*OF_TEXT)):
+            raise ValueError(f"data.{key} is for text, and data.source={self.source}; remove it")
+        if self.source != "images" and (key := self.first_set(*_OF_IMAGES)):
+            raise ValueError(f"data.{key} needs data.source=images; set that, or remove it")
+        return self
 
     @model_validator(mode="after")
     def _one_way_to_evaluate(self) -> Self:

@@ -62,7 +62,7 @@ def dealer(shares: Sequence[Fraction]) -> Callable[[np.ndarray], tuple[np.ndarra
     return deal
 
 
-def in_order(rows: Rows, limit: int) -> Source:
+def in_order(rows: Source, limit: int) -> Source:
     """The first `limit` rows, and then padding."""
     return lambda indices: rows(np.where(indices < limit, indices, -1))
 

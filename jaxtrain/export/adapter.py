@@ -30,7 +30,7 @@ _ONLY_IN_TRAINING = (
 
 def export_adapter(saved: SavedModel, out: str, dtype: str | None) -> str:
     """Returns the dtype that was written, which by default is float32."""
-    source, model, lora = Source(saved), saved.config.model, saved.config.lora
+    source, model, lora = Source(saved), saved.config.decoder, saved.config.lora
     if lora is None:
         raise UserError(f"{saved.name} was not trained with lora; leave out --adapter")
     base, dtype = _base(source), dtype or "float32"
@@ -80,7 +80,7 @@ def _factors(tensor: Tensor, adapters: dict) -> tuple[np.ndarray, np.ndarray]:
 
 def _base(source: Source) -> dict[str, str]:
     """The model that the adapters belong on. It must be all that they were trained with."""
-    model, advice = source.saved.config.model, "export it merged, without --adapter"
+    model, advice = source.saved.config.decoder, "export it merged, without --adapter"
     if model.pretrained is None:
         raise UserError(f"{source.saved.name} has no model.pretrained to adapt; {advice}")
     if whole := [name for name in source.shapes.params if not is_adapter(name)]:

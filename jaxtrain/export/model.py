@@ -27,7 +27,7 @@ SHARD_WEIGHTS = 2**29
 
 def export_model(saved: SavedModel, out: str, dtype: str | None) -> str:
     """Returns the dtype that was written. By default no weight is rounded."""
-    source, model = Source(saved), saved.config.model
+    source, model = Source(saved), saved.config.decoder
     with new_folder(out, last=assets.CONFIG) as folder:
         carried = copy_assets(source, folder)
         shards = _shards(source.tensors)
@@ -56,8 +56,8 @@ def copy_assets(source: Source, folder: Path) -> dict:
         data = saved.config.data
         if tokenizer := load_tokenizer(data) if data.tokenizer else None:
             tokenizer.save(folder)
-        assets.write_settings(folder, saved.config.model, tokenizer, source.published.dtype)
-    _check_splitting(saved.config.model, folder / "tokenizer.json")
+        assets.write_settings(folder, saved.config.decoder, tokenizer, source.published.dtype)
+    _check_splitting(saved.config.decoder, folder / "tokenizer.json")
     carried = json.loads((folder / assets.CONFIG).read_bytes())
     (folder / assets.CONFIG).unlink()
     return dict(carried)

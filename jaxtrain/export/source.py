@@ -16,7 +16,7 @@ from jaxtrain.saved import SavedModel
 
 class Source:
     def __init__(self, saved: SavedModel) -> None:
-        self.saved, model = saved, saved.config.model
+        self.saved, model = saved, saved.config.decoder
         if reason := model.why_not_exported():
             raise UserError(f"{saved.name} cannot be exported: {reason}")
         self.shapes = build_blueprint(saved.config, MeshConfig().build(jax.devices()[:1])).shapes

@@ -101,7 +101,8 @@ class IslandStep(WholeStep):
         terms, grads, tallies = loss.gradients(state, batch, keys.reshape(self.count, -1)[island])
         notes = {name: grads.pop(name) for name in list(grads) if is_history(name)}
         work, denominators = loss.work(batch), loss.objective.denominators(batch)
-        counts = {name: jnp.float32(denominators.get(name, work["tokens"])) for name in terms}
+        denominators |= {k: work["tokens"] for tally in tallies for k in tally.get("losses", ())}
+        counts = {k: jnp.float32(denominators.get(k, denominators["loss"])) for k in terms}
         return grads, Report(terms, counts, (work, tallies, notes), optax.tree.norm(grads))
 
     def _heard(self, reports: Report) -> Report:

@@ -26,24 +26,26 @@ def weight(value: jax.Array, *names: str | None, kind: Any = nnx.Param) -> nnx.P
 def narrowed(module: Any, dtype: DTypeLike) -> Any:
     """The module with those matrices in `dtype` that it would cast to it before every use."""
 
-    def narrow(variable: nnx.Variable) -> nnx.Variable:
+    def narrow(variable: Any) -> nnx.Variable:
         return cast(variable, dtype) if is_narrowed(variable) else variable
 
     return jax.tree.map(narrow, module, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
 
 def is_narrowed(variable: nnx.Variable) -> bool:
-    return variable.ndim > 1 and not isinstance(variable, Exact)
+    return isinstance(variable, nnx.Param) and variable.ndim > 1 and not isinstance(variable, Exact)
 
 
 def names_of(variable: nnx.Variable) -> Names:
     """The names that `weight` was given; none for a parameter that is never split."""
-    return tuple(variable.get_metadata().get("out_sharding") or ())
+    metadata = variable.get_metadata() if isinstance(variable, nnx.Variable) else {}
+    return tuple(metadata.get("out_sharding") or ())
 
 
 def named_weights(module: nnx.Module) -> dict[str, nnx.Variable]:
-    """By path, such as "blocks.0.attention.q.kernel"."""
-    return {dotted(path): variable for path, variable in nnx.to_flat_state(nnx.state(module))}
+    """By path, such as "blocks.0.attention.q.kernel". A bare array is there as it is."""
+    flat = nnx.to_flat_state(nnx.state(module))
+    return {dotted(path): each for path, each in flat if not isinstance(each, nnx.RngState)}
 
 
 def dotted(path: tuple) -> str:

@@ -1,9 +1,10 @@
-"""One decoder, and one file for each family of models."""
+"""One decoder, and one file for each family of it; models of images; and a user's own."""
 
 from typing import Annotated, get_args
 
 from pydantic import Field
 
+from jaxtrain.models.custom import CustomConfig
 from jaxtrain.models.deepseek_v3 import DeepseekV3Config
 from jaxtrain.models.family import Family
 from jaxtrain.models.gemma3 import Gemma3Config
@@ -18,6 +19,9 @@ from jaxtrain.models.mixtral import MixtralConfig
 from jaxtrain.models.qwen2 import Qwen2Config
 from jaxtrain.models.qwen3 import Qwen3Config
 from jaxtrain.models.qwen3_moe import Qwen3MoeConfig
+from jaxtrain.models.vision.dit import DitConfig
+from jaxtrain.models.vision.resnet import ResNetConfig
+from jaxtrain.models.vision.vit import TwoTowersConfig, VitConfig
 
 _Families = (
     LlamaConfig
@@ -35,4 +39,6 @@ _Families = (
     | HybridConfig
 )
 FAMILIES: tuple[type[Family], ...] = get_args(_Families)
-ModelConfig = Annotated[_Families, Field(discriminator="family")]
+"""Of decoders."""
+_Others = VitConfig | ResNetConfig | TwoTowersConfig | DitConfig | CustomConfig
+ModelConfig = Annotated[_Families | _Others, Field(discriminator="family")]

@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from jaxtrain.errors import UserError
 from jaxtrain.layers.linear import Linear, LowRank
 from jaxtrain.layers.moe import Kernels
+from jaxtrain.layers.vocabulary import Vocabulary
 from jaxtrain.layers.weights import dotted, names_of
 from jaxtrain.models.patterns import select
 from jaxtrain.section import Count, Positive, Section, Several, Text, derived
@@ -42,12 +43,16 @@ class LoraConfig(Section):
     def attach(self, model: Any, rngs: nnx.Rngs) -> Any:
         """Gives the targets adapters, which start as PEFT's do."""
         modules = nnx.iter_modules(model)
-        layers = {dotted(path): m for path, m in modules if isinstance(m, Linear | Kernels)}
+        layers: dict[str, Any] = {
+            dotted(path): m for path, m in modules if isinstance(m, Linear | Kernels)
+        }
         shapes = {path: (m.kernel.shape, names_of(m.kernel)) for path, m in layers.items()}
-        if (head := getattr(model, "output", None)) is not None:
+        if not layers:
+            raise UserError("lora adapts the built-in linear layers, and the model has none")
+        if isinstance(head := getattr(model, "output", None), Vocabulary):
             layers["output"] = head
             shapes["output"] = (head.table.shape[::-1], names_of(head.table)[::-1])
-        elif "output" in self.targets:
+        elif "output" in self.targets and head is None:
             raise UserError(
                 "lora.targets has output, which is tied to the embedding and could not be merged; "
                 "set model.tie_embeddings=false, or leave it out"

@@ -11,7 +11,7 @@ from jaxtrain.errors import UserError
 from jaxtrain.layers.history import History
 from jaxtrain.layers.linear import Linear
 from jaxtrain.layers.moe import Kernels
-from jaxtrain.layers.weights import Buffer, dotted, is_narrowed, named_weights
+from jaxtrain.layers.weights import dotted, is_narrowed, named_weights
 from jaxtrain.models.lora import is_adapter
 from jaxtrain.models.patterns import select
 from jaxtrain.precision.packed import Packed, Packing
@@ -53,10 +53,9 @@ class PrecisionConfig(Section):
                 "or set train.freeze"
             )
         for path, variable in named_weights(model).items():
-            is_matrix = is_narrowed(variable) and not isinstance(variable, Buffer)
             if self.frozen and path in packed:
                 variable.set_value(Packed.of(variable[...], self.frozen))
-            elif self.weights == "bfloat16" and is_matrix and not is_adapter(path):
+            elif self.weights == "bfloat16" and is_narrowed(variable) and not is_adapter(path):
                 variable.set_value(variable[...].astype(jnp.bfloat16))
         for layer in layers.values():
             if self.matmul:
@@ -71,7 +70,7 @@ class PrecisionConfig(Section):
         skipped = select(self.skip, layers, "precision.skip") if layers else set()
         if len(skipped) == len(layers):
             raise UserError(
-                "precision finds no layer to change; take a pattern out of precision.skip, or "
-                "build the model from jaxtrain.layers.linear.Linear"
+                "precision finds none of the built-in linear layers to change; take a pattern "
+                "out of precision.skip, or leave precision.matmul and precision.frozen out"
             )
         return {path: layer for path, layer in layers.items() if path not in skipped}

@@ -35,8 +35,8 @@ def duration(length: float) -> str:
 
 
 class Display:
-    def __init__(self, steps: int, every: int) -> None:
-        self._steps, self._every = steps, every
+    def __init__(self, steps: int, every: int, unit: str = "tokens") -> None:
+        self._steps, self._every, self._unit = steps, every, unit
         self._recent: deque[Row] = deque(maxlen=25)
         self._bar: Progress | None = None
 
@@ -72,12 +72,18 @@ class Display:
             return statistics.median(recent[key] for recent in self._recent)
 
         state = f"loss {row['loss']:.4f}"
+        if "accuracy" in row:
+            state += f"  accuracy {row['accuracy']:.3f}"
         if "max_load" in row:
             state += f"  max load {row['max_load']:.2f}"
         if row.get("dropped_tokens", 0) > 0:
             state += f"  dropped {100 * row['dropped_tokens']:.3g}%"
         if len(self._recent) == 1:
             return f"{state}  after {row['step_seconds']:.1f} s, with compilation"
-        rate = f"MFU {usual('mfu'):.1%}" if "mfu" in row else f"{usual('tflops'):.3g} TFLOP/s"
+        rate = f"{usual('tokens_per_second'):,.0f} {self._unit}/s"
+        if "tflops" in row:
+            rate += (
+                f"  MFU {usual('mfu'):.1%}" if "mfu" in row else f"  {usual('tflops'):.3g} TFLOP/s"
+            )
         left = duration((self._steps - row["step"]) * usual("step_seconds"))
-        return f"{state}  {usual('tokens_per_second'):,.0f} tokens/s  {rate}  {left} left"
+        return f"{state}  {rate}  {left} left"

@@ -18,7 +18,7 @@ class Objective(Protocol):
     """
 
     def denominators(self, batch: Any) -> Terms:
-        """What each term is divided by, for the whole batch."""
+        """What each term is divided by, for the whole batch. By default the loss's."""
 
     def sums(self, head: Any, hidden: jax.Array, batch: Any) -> Terms:
         """Each term's sum over part of the batch, from the model's last part and its input."""

@@ -23,7 +23,8 @@ OptimizerConfig = Annotated[
     | galore.GaloreConfig
     | apollo.ApolloConfig
     | apollo.ApolloMiniConfig
-    | optimizers.ZerothOrderConfig,
+    | optimizers.ZerothOrderConfig
+    | optimizers.CustomConfig,
     Field(discriminator="name"),
 ]
 ScheduleConfig = Annotated[

@@ -11,7 +11,7 @@ from jaxtrain.optim import OptimizerConfig
 from jaxtrain.optim.base import BaseOptimizerConfig, Group, MatrixConfig, is_linear_map
 
 _REST = "rest"
-OF_THE_STATE = ("name", "rank", "block_size")
+OF_THE_STATE = ("name", "rank", "block_size", "factory")
 """The keys that give an optimizer's state its shape."""
 
 

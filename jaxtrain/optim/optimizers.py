@@ -1,9 +1,12 @@
-"""The optimizers that Optax has."""
+"""The optimizers that Optax has, and one of the user's own."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
 import optax
+from pydantic import model_validator
 
+from jaxtrain import imported
+from jaxtrain.errors import UserError
 from jaxtrain.optim.base import AdamLikeConfig, BaseOptimizerConfig, is_decayed
 from jaxtrain.section import BelowOne, NonNegative, Positive
 
@@ -65,3 +68,30 @@ class LambConfig(AdamLikeConfig):
         return optax.lamb(
             self.lr, self.b1, self.b2, self.eps, weight_decay=self.weight_decay, mask=is_decayed
         )
+
+
+class CustomConfig(BaseOptimizerConfig):
+    name: Literal["custom"] = "custom"
+    weight_decay: NonNegative = 0.0
+    factory: imported.ImportPath
+    """From `lr` to an Optax transformation, as `optax:adabelief` is."""
+    args: dict[str, Any] | None = None
+    """Its other arguments."""
+
+    @model_validator(mode="after")
+    def _decay_is_its_own(self) -> Self:
+        if self.weight_decay:
+            raise ValueError(
+                "optimizer.factory makes the whole update; give it a decay in optimizer.args, and "
+                "set optimizer.weight_decay=0"
+            )
+        return self
+
+    def build(self) -> optax.GradientTransformation:
+        built = imported.call("optimizer.factory", self.factory, self.lr, args=self.args)
+        if not isinstance(built, optax.GradientTransformation):
+            raise UserError(
+                f"optimizer.factory={self.factory} must give an Optax transformation; it gave "
+                f"{imported.describe(built)}"
+            )
+        return built

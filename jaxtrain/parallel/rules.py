@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jaxtrain.errors import UserError, divisors
+from jaxtrain.errors import UserError, divisors, suggest
 
 ISLAND = "island"
 """The outermost axis of a run with islands. No weight is split over it."""
@@ -80,6 +80,27 @@ def even_spec(shape: tuple[int, ...], *names: str | None) -> PartitionSpec:
     """As `spec`, but an axis that would not divide stays whole."""
     pairs = zip(names, shape, strict=False)
     return spec(*(name if name and size % shards(name) == 0 else None for name, size in pairs))
+
+
+def placement(weight: str, shape: tuple[int, ...], names: Names) -> Names:
+    """`names` if they suit the weight. With none, FSDP takes the longest axis that it divides."""
+    if not names:
+        axes = [at for at, size in enumerate(shape) if size % shards("embed") == 0 and shape[1:]]
+        longest = max(axes, key=shape.__getitem__, default=None)
+        return tuple("embed" if at == longest else None for at in range(len(shape))) * bool(axes)
+    known = [name for name in RULES if name not in ("rows", "sequence", "batch", "tokens")]
+    if unknown := [name for name in names if name is not None and name not in known]:
+        raise UserError(
+            f"the weight {weight} has the axis {unknown[0]!r}; {suggest(str(unknown[0]), known)}"
+        )
+    if len(names) > len(shape):
+        raise UserError(f"the weight {weight} has the shape {shape}, and the axes {names}")
+    if len(used := [axis for name in names for axis in mesh_axes(name)]) > len({*used}):
+        raise UserError(f"the weight {weight} has the axes {names}, of which two split alike")
+    for name, size in zip(names, shape, strict=False):
+        if name:
+            check_divides(name, size, f"the axis {name} of the weight {weight}, which is {size}")
+    return names
 
 
 def constrain_evenly(x: jax.Array, *names: str | None) -> jax.Array:

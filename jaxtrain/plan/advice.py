@@ -15,7 +15,7 @@ _FEW_TOKENS = 4096
 
 def advise(search: Search, best: Estimate) -> Iterator[str]:
     work, gpu, grid = search.work, search.cluster.gpu, best.choice.grid
-    config, model = work.config, work.config.model
+    config, model = work.config, work.config.decoder
     if gpu.cores == 1:
         return
     if (
@@ -32,7 +32,7 @@ def advise(search: Search, best: Estimate) -> Iterator[str]:
     if model.has_dense_layer() and model.mlp_dim:
         sizes["model.mlp_dim"] = model.mlp_dim, grid.tensor
     if work.sparse:
-        sizes["model.expert_dim"] = model.expert_dim, grid.shards("expert_mlp")  # type: ignore[union-attr]
+        sizes["model.expert_dim"] = model.expert_dim, grid.shards("expert_mlp")  # type: ignore[attr-defined]
     for key, (size, shards) in sizes.items():
         step = _TILE * shards
         if (waste := -size % step / (size + -size % step)) > _WORTH_A_WORD or size % (8 * shards):
@@ -53,7 +53,7 @@ def advise(search: Search, best: Estimate) -> Iterator[str]:
 
 
 def _on_heads(search: Search) -> Iterator[str]:
-    model, is_hopper = search.work.config.model, search.cluster.gpu.target.is_hopper
+    model, is_hopper = search.work.config.decoder, search.cluster.gpu.target.is_hopper
     if search.work.config.train.attention != "auto":
         return
     if search.attention != "mosaic" and (is_hopper or search.attention != "cudnn"):

@@ -55,7 +55,7 @@ def plan(
 
 
 def _with_vocabulary(config: Config) -> Config:
-    if config.model.vocab_size:
+    if config.decoder.vocab_size:
         return config
     if not config.data.tokenizer:
         log.warning("taking the tokens for bytes; else set data.tokenizer or model.vocab_size")

@@ -7,8 +7,8 @@ from functools import cache
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _INSTRUCTION = re.compile(r"^ *(?:ROOT )?%(\S+) = (.*?) ([a-z-]+)\(([^)\n]*)\)(.*)", re.M)
-_KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all")
-_KINDS += ("collective-permute",)
+_KINDS = {"all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all"}
+_KINDS |= {"collective-permute"}
 
 
 def count_collectives(hlo: str) -> tuple[Counter[str], Counter[str]]:

@@ -38,7 +38,7 @@ def saved_bytes(work: Workload, choice: Choice, remat: str | None = None) -> flo
         elements = w.outputs + w.mixed + (w.inputs - w.mixed) * narrow + w.routed
         elements += w.mixed * work.normalises_heads + 3 * w.stream * work.sparse
         if choice.grid.tensor > 1 and not (work.config.train.scan or choice.is_pipelined):
-            elements += _KEPT_WHOLE * work.config.model.dim
+            elements += _KEPT_WHOLE * work.config.decoder.dim
         if work.sparse and work.config.train.scan and not choice.is_pipelined:
             widened = 4 * work.share("layer", choice.grid).matrices  # The experts keep float32.
             elements += widened / work.tokens(choice) / work.width

@@ -120,7 +120,7 @@ class Search:
     def _attention(self, config: Config) -> str | None:
         with jax.sharding.use_abstract_mesh(self.space.mesh(Grid())):
             rows, length = config.islands.count if config.islands else 1, config.data.seq_len
-            calls = config.model.attention_calls(rows, length, config.train.dtype, "")
+            calls = config.decoder.attention_calls(rows, length, config.train.dtype, "")
             try:
                 return resolve_backend(config.train.attention, calls[0]) if calls else None
             except ValueError as error:

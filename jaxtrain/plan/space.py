@@ -46,7 +46,7 @@ class Space:
 
     def grids(self) -> Iterator[Grid]:
         """Those that split the batch and the chief sizes evenly."""
-        work, model, devices = self._work, self._config.model, self._devices
+        work, model, devices = self._work, self._config.decoder, self._devices
         in_stages = self._held.keys() & {"schedule", "keep_gathered", "stages_per_rank", "actions"}
         ranks = range(1 + bool(in_stages), min(model.layers, _MOST_RANKS) + 1)
         widest = max(self._cluster.links[0].gpus or devices, self._cluster.host.gpus)
@@ -100,16 +100,16 @@ class Space:
         elif self._held.keys() & {"schedule", "keep_gathered"}:
             held = self._config.pipeline
             pipelines = [(held.schedule, held.stages_per_rank, held.keep_gathered)]
-        savers = {key: self._held.get(key, Choice._field_defaults[key]) for key in _SAVERS}
+        savers: dict[str, Any] = {
+            key: self._held.get(key, Choice._field_defaults[key]) for key in _SAVERS
+        }
         if savers["offload_activations"] and "remat" not in self._held:
             savers["remat"] = "selective"
         counts = [n for n in self._options("microbatches", counts) if self._divides(grid, n)]
         for strategy, count, (name, stages, keeps), zero in product(
             strategies, counts, pipelines, self._options("zero", zeros)
         ):
-            yield Choice(
-                grid, strategy, count, savers["remat"], name, stages, keeps, zero
-            )._replace(**savers)
+            yield Choice(grid, strategy, count, "", name, stages, keeps, zero)._replace(**savers)
 
     def thriftier(self, choice: Choice) -> Iterator[Choice]:
         """The next steps towards less memory, none of which is faster."""
@@ -157,7 +157,7 @@ class Space:
             return True
         inner, room = (
             grid.shards("embed") * grid.tensor,
-            self._config.model.dim // grid.shards("embed"),
+            self._config.decoder.dim // grid.shards("embed"),
         )
         return math.gcd(room, grid.data) == 1 or any(
             inner == link.gpus for link in self._cluster.links
@@ -165,7 +165,7 @@ class Space:
 
     def _strategies(self, grid: Grid) -> list[str]:
         """Raises `UserError` if the mesh does not divide the model."""
-        config, model = self._config, self._config.model
+        config, model = self._config, self._config.decoder
         with jax.sharding.use_abstract_mesh(self.mesh(grid)):
             model.check_mesh()
             Spans.of_mesh().check(config.data.seq_len)
@@ -179,7 +179,7 @@ class Space:
     def _schedules(self, grid: Grid) -> list[tuple[str, int | None]]:
         if "schedule" in self._held:
             return [(self._held["schedule"], self._held.get("stages_per_rank"))]
-        most = self._config.model.layers // grid.pipeline
+        most = self._config.decoder.layers // grid.pipeline
         fitting = (Choice(grid, schedule=name, stages_per_rank=own) for name, own in _SCHEDULES)
         return [
             (each.schedule, each.stages_per_rank) for each in fitting if each.own_stages <= most

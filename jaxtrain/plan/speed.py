@@ -70,7 +70,7 @@ class Speed:
     def first(self, choice: Choice) -> Seconds:
         """The table's gradient is cleared, filled and added."""
         work, machine, grid = self._work, self._machine, choice.grid
-        rows = work.tokens(choice) * work.config.model.dim * work.width
+        rows = work.tokens(choice) * work.config.decoder.dim * work.width
         moving = machine.all_to_all(grid, grid.axes("embed"), rows)
         moving += machine.gather(grid, grid.axes("vocab"), rows)
         touched = machine.memory(2 * rows)
@@ -123,7 +123,7 @@ class Speed:
 
     def product(self, weight: Weight, grid: Grid, tokens: int) -> Passes:
         *stack, k, n = weight.local(grid)
-        matmul, groups, dtype = self._machine.matmul, math.prod(stack), self._dtype
+        matmul, groups, dtype = self._machine.matmul, math.prod(stack), str(self._dtype)
         if weight.is_expert:  # They only emulate narrow formats.
             tokens = math.ceil(tokens * self._work.copies(grid) / groups)
         elif weight.is_narrow:
@@ -165,13 +165,13 @@ class Speed:
             "attention": Passes(mixing, 2.5 * mixing),
             "elementwise": Passes(small, 2 * small),
         }
-        stream = tokens * work.config.model.dim * work.width
+        stream = tokens * work.config.decoder.dim * work.width
         if (
             grid.tensor > 1
         ):  # Around attention, and around the MLP. The backward gathers both again.
             pairs = 2 - work.sparse * grid.fold
-            one = pairs * machine.gather(grid, ("tensor",), stream)
-            seconds["tensor"] = Passes(2 * one, 2 * one, exposed(one, weights))
+            way = pairs * machine.gather(grid, ("tensor",), stream)
+            seconds["tensor"] = Passes(2 * way, 2 * way, exposed(way, weights))
         if grid.context > 1 and work.attending:
             seconds["context"] = self._along_rows(grid, tokens, strategy, mixing)
         if axes := grid.axes("experts") if work.sparse else ():
@@ -184,7 +184,7 @@ class Speed:
         work, machine, model, devices = (
             self._work,
             self._machine,
-            self._work.config.model,
+            self._work.config.decoder,
             grid.context,
         )
         head = tokens * sum(model.head_dims()) * work.width * work.attending

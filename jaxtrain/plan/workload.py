@@ -86,7 +86,7 @@ class Workload:
 
     def __init__(self, config: Config, blueprint: Blueprint | None = None) -> None:
         """`config` must have `model.vocab_size`."""
-        self.config, model, length = config, config.model, config.data.seq_len
+        self.config, model, length = config, config.decoder, config.data.seq_len
         self.layers, self.width = model.layers, 4 if config.train.dtype == "float32" else 2
         self.has_backward, self.has_reference = config.optimizer.name != "zo_sgd", bool(config.dpo)
         self.batch_size = config.train.batch_size // (config.islands.count if config.islands else 1)
@@ -151,10 +151,10 @@ class Workload:
         return Share(stored, moments, trained, matrices, whole_trained, whole_matrices, largest)
 
     def _widths(self, grid: Grid) -> Widths:
-        model, moe, spread = self.config.model, self.config.moe, grid.shards("experts")
+        model, moe, spread = self.config.decoder, self.config.moe, grid.shards("experts")
         copies = self.copies(grid)
         if moe and spread > 1:  # The buffer has room for an uneven load.
-            copies *= min(moe.headroom, spread, model.experts / self.top_k)  # type: ignore[union-attr]
+            copies *= min(moe.headroom, spread, model.experts / self.top_k)  # type: ignore[attr-defined]
         inputs, outputs, inside = dict[tuple, float](), 0.0, 0.0
         for weight, count in self.layer:
             if weight.module == "adapter" or len(weight.shape) < 2:

@@ -50,7 +50,8 @@ def open_branch(name: str, config: Config, data_digest: str) -> Branch:
                 f"run.start_from={name} has {key}={theirs}, and this run has {key}={ours}; make "
                 "them equal, or take the weights alone with jaxtrain export and model.pretrained"
             )
-    check_tokenizer(config.data, Repository(str(source.run.assets)))
+    if config.is_decoder:
+        check_tokenizer(config.data, Repository(str(source.run.assets)))
     progress = together(lambda: source.checkpoint.label.progress)
     theirs = validate(record["config"])
     check_average(config, theirs, progress.step)

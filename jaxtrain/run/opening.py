@@ -16,11 +16,8 @@ from jaxtrain.backends import attention_backend, with_checked_backends
 from jaxtrain.checkpoint.part import Progress
 from jaxtrain.config import Config
 from jaxtrain.config.schema import amend
-from jaxtrain.data.corpus import Corpus, prepare
 from jaxtrain.errors import RolledBack, Stopped, UserError
-from jaxtrain.fitting import check_tokenizer, fit_vocabulary
 from jaxtrain.folder import RunFolder, changes
-from jaxtrain.hub import Repository
 from jaxtrain.layout import check_layout
 from jaxtrain.monitor.compilation import follow_compilation
 from jaxtrain.monitor.goodput import Timesheet
@@ -33,6 +30,7 @@ from jaxtrain.run.history import History
 from jaxtrain.run.planned import planned
 from jaxtrain.run.refit import refit
 from jaxtrain.run.run import Run
+from jaxtrain.run.sources import prepare_data
 from jaxtrain.run.start import Start
 from jaxtrain.train.saving import Signals
 
@@ -59,20 +57,23 @@ _TO_SAVE_MEMORY = (
 
 
 @contextmanager
-def open_run(config: Config) -> Iterator[Run]:
+def open_run(config: Config, data: Any = None, eval_data: Any = None) -> Iterator[Run]:
     """Builds the mesh, prepares the data and takes the run folder, on every process.
 
     On leaving, it waits for the last checkpoint to be written.
+
+    Args:
+      data, eval_data: each a `Source`, or arrays in a dict or a tuple, in place of `data.train`.
     """
     follow_compilation()
     hosts.check_same("config", config.model_dump())
     hosts.from_primary(lambda: check_installed(config.log))
     folder = RunFolder(config.run.dir)
     timesheet = Timesheet(folder.goodput)
-    # The planner needs the vocabulary's size. A layout that is given is checked before the data is.
-    given = None if config.mesh.auto else _lay_out(refit(config))
-    config, corpus = hosts.together(lambda: prepare_data(config))
-    layout, mesh, calls = given or _lay_out(planned(config))
+    # Tokenising may take long, so a layout that needs nothing of the data is checked before it.
+    early = _lay_out(config) if config.is_decoder and not config.mesh.auto else None
+    config, corpus = hosts.together(lambda: prepare_data(config, data, eval_data))
+    layout, mesh, calls = early or _lay_out(config)
     hosts.check_same("data", [corpus.digest, corpus.eval_digest])
     if (
         (best := config.checkpoint.keep_best)
@@ -114,6 +115,7 @@ def open_run(config: Config) -> Iterator[Run]:
 
 
 def _lay_out(config: Config) -> tuple[Config, Mesh, list]:
+    config = planned(config) if config.mesh.auto else refit(config)
     mesh = config.build_mesh(jax.devices())
     return config, mesh, check_layout(config, mesh).attention_calls
 
@@ -130,16 +132,6 @@ def _take_folder(folder: RunFolder, config: Config, data_digest: str) -> dict[st
         record["config"] = config.model_dump()
         hosts.from_primary(lambda: folder.write(config, record))
     return record
-
-
-def prepare_data(config: Config) -> tuple[Config, Corpus]:
-    """The corpus, and the config with the vocabulary's size filled in."""
-    if config.model.pretrained:
-        check_tokenizer(config.data, Repository(config.model.pretrained))
-    corpus = prepare(config.data, config.train.objective)
-    if config.sample and not corpus.tokenizer:
-        raise UserError("the sample needs a tokenizer; set data.tokenizer, or sample=null")
-    return fit_vocabulary(config, corpus), corpus
 
 
 def _what_is_left(config: Config, rows: int, skipped: int, progress: Progress) -> tuple[int, range]:

@@ -60,7 +60,7 @@ def check_fit(config: Config, step: Step, batch: Any) -> None:
     if needed <= limit and _can_compile(step):
         if from_primary(lambda: _estimate(work) * _DOUBT if work else needed * 4) <= limit:
             return
-        peaks = together(lambda: compile_step(step, batch(), {}).peaks)
+        peaks = together(lambda: compile_step(step, batch, {}).peaks)
         needed, source = from_primary(lambda: max(peaks)), "its compiled step takes"
     if needed > limit:
         raise UserError(

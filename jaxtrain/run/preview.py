@@ -8,7 +8,7 @@ from jaxtrain.errors import UserError
 from jaxtrain.layout import check_stages
 from jaxtrain.parallel.mesh import MeshConfig
 from jaxtrain.pipeline.plan import Plan
-from jaxtrain.run.opening import prepare_data
+from jaxtrain.run.sources import prepare_data
 from jaxtrain.stages.costs import plan_stages
 
 
@@ -18,8 +18,9 @@ def preview_plan(config: Config) -> Plan:
         raise UserError("mesh=auto depends on the devices; give a layout that jaxtrain plan finds")
     if (ranks := config.mesh.pipeline) == -1:
         raise UserError("mesh.pipeline=-1 depends on the devices; set it to the number of ranks")
+    vocab_size = config.decoder.vocab_size
     check_stages(config, ranks, config.train.batch_size)
-    if config.model.vocab_size is None:  # The head's cost depends on it.
+    if vocab_size is None:  # The head's cost depends on it.
         config, _ = prepare_data(config)
     blueprint = build_blueprint(config, MeshConfig().build(jax.devices()[:1]))
     return plan_stages(blueprint, config.pipeline, ranks, config.train, config.data.seq_len)

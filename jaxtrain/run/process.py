@@ -1,8 +1,12 @@
 """What a process does once, before JAX starts."""
 
+import argparse
+import sys
+
 import jax
 
 from jaxtrain.allocator import take_gpu_memory, tune_allocator
+from jaxtrain.config import Config, load_config
 from jaxtrain.errors import UserError
 from jaxtrain.monitor.display import log_to_stderr
 from jaxtrain.parallel.hosts import is_primary, join_hosts, start_devices
@@ -25,6 +29,20 @@ def start_process(cpu_devices: int | None = None) -> None:
         # With a warm cache, JAX 0.12.1's CPU processes deadlock inside the step.
         jax.config.update("jax_enable_compilation_cache", False)
     log_to_stderr(verbose=is_primary())
+
+
+def start_recipe() -> Config:
+    """Reads `CONFIG [key=value ...] [--cpu-devices N]` from the command line, and starts up."""
+    parser = argparse.ArgumentParser(
+        description=(sys.modules["__main__"].__doc__ or "").split("\n")[0]
+    )
+    parser.add_argument("config", help="a YAML file, or the name of a bundled config")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    parser.add_argument("--cpu-devices", type=int, metavar="N", help="emulate N devices")
+    args = parser.parse_intermixed_args()
+    config = load_config(args.config, args.overrides)
+    start_process(args.cpu_devices)
+    return config
 
 
 def start_on_cpu() -> None:

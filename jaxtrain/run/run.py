@@ -17,16 +17,16 @@ from jaxtrain.checkpoint.manager import Checkpoints
 from jaxtrain.checkpoint.part import Progress
 from jaxtrain.config import Config
 from jaxtrain.data.corpus import Corpus
+from jaxtrain.data.given import Dataset
 from jaxtrain.data.loader import load_batches
 from jaxtrain.data.order import in_order
-from jaxtrain.errors import printable
+from jaxtrain.errors import UserError, printable
 from jaxtrain.files import explain_os_errors, write_atomically
 from jaxtrain.folder import RunFolder
 from jaxtrain.generate.decoding import Generator
 from jaxtrain.generate.text import Writer
 from jaxtrain.hub import Repository
-from jaxtrain.layers.history import is_history
-from jaxtrain.layout import check_layout
+from jaxtrain.imported import Built, call, describe
 from jaxtrain.models.hf.weights import PretrainedWeights
 from jaxtrain.models.pretrained import departures
 from jaxtrain.monitor.display import Display
@@ -35,7 +35,7 @@ from jaxtrain.monitor.metrics import MetricsFile, Row, iter_rows
 from jaxtrain.monitor.mirrors import Mirrors
 from jaxtrain.monitor.peak import peak_tflops
 from jaxtrain.parallel.hosts import check_same, from_primary, is_primary, together
-from jaxtrain.parallel.mesh import AXES
+from jaxtrain.run.describing import describe_run
 from jaxtrain.run.history import History
 from jaxtrain.run.planned import check_fit
 from jaxtrain.run.rollback import Rollback
@@ -57,11 +57,11 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Run:
     config: Config
-    """With the vocabulary's size, the number of steps and the attention back end settled."""
+    """With the sizes that follow from the data, the steps, the layout and the back ends settled."""
     mesh: Mesh
     progress: Progress
     """Where the run starts from."""
-    _corpus: Corpus
+    _corpus: Corpus | Dataset
     _folder: RunFolder
     _history: History
     _start: Start
@@ -70,12 +70,18 @@ class Run:
     _timesheet: Timesheet
     _examples: range
 
+    @property
+    def data(self) -> Any:
+        """The source of the training examples, or None for text."""
+        return self._corpus.train.source if isinstance(self._corpus, Dataset) else None
+
     def state(self, step: Step) -> TrainState:
         """The newest checkpoint's state, or else the pretrained or the random one."""
-        self._describe(step)
+        for line in self._corpus.describe():
+            log.info("%s", line)
+        describe_run(self.config, self.mesh, step)
         if self._examples:
-            shape = (self.config.train.batch_size, self.config.data.seq_len)
-            check_fit(self.config, step, partial(TextBatch.abstract, *shape, step.batch_sharding))
+            check_fit(self.config, step, self._abstract_batch(step))
         from_primary(lambda: self._keep_plan(step))
         if isinstance(step, StreamedStep):
             together(step.reserve)
@@ -93,7 +99,7 @@ class Run:
         )
 
     def hooks(self, step: Step) -> list[Hook]:
-        """Logging, profiling, the divergence check, checkpoints, evaluation and stragglers."""
+        """Logging, profiling, the guards, checkpoints, evaluation, and the config's own."""
         config, resumed, last = self.config, self.progress.step, self.config.train.steps or 0
         metrics = MetricsFile(self._folder.metrics, resumed, 2 * WINDOW) if is_primary() else None
         hooks: list[Hook] = [self._log(metrics)] if metrics else []
@@ -112,7 +118,7 @@ class Run:
         )
         if config.faults.straggler_every and not is_alone:
             hooks.append(Stragglers(config.faults.straggler_every))
-        return hooks
+        return hooks + [self._own_hook(*each, step) for each in enumerate(config.train.hooks)]
 
     def summary(self) -> str:
         """The last losses on record, for the primary process to print."""
@@ -123,7 +129,7 @@ class Run:
             skipped += row.get("skipped") is True
         losses = [
             f"{key} {'not finite' if latest[key] is None else format(latest[key], '.4f')}"
-            for key in ("loss", "eval_loss")
+            for key in ("loss", "eval_loss", "eval_accuracy")
             if key in latest
         ]
         where = f"{self._folder.path}: step {latest.get('step', self.progress.step)}"
@@ -141,12 +147,27 @@ class Run:
         (result,) = writer.complete([writer.encode(sample.prompt, [] if sample.chat else None)], 1)
         return printable(sample.prompt + "\n" * sample.chat + result["completion"])
 
+    def _abstract_batch(self, step: Step) -> Any:
+        rows, sharding = self.config.train.batch_size, step.batch_sharding
+        if isinstance(self._corpus, Dataset):
+            return self._corpus.abstract(rows, sharding)
+        return TextBatch.abstract(rows, self.config.data.seq_len, sharding)
+
+    def _own_hook(self, at: int, hook: Built, step: Step) -> Hook:
+        built = call(f"train.hooks.{at}", hook.factory, args=hook.args, run=self, step=step)
+        if not isinstance(built, Hook):
+            raise UserError(
+                f"train.hooks.{at}={hook.factory} must give a jaxtrain.Hook; it gave "
+                f"{describe(built)}"
+            )
+        return built
+
     def _log(self, metrics: MetricsFile) -> Log:
         config, resumed, last = self.config, self.progress.step, self.config.train.steps or 0
         kind = self.mesh.devices.flat[0].device_kind
         peak = config.log.peak_tflops or peak_tflops(kind, config.train.dtype)
         mirrors = Mirrors(config.log, self._folder.path, config.model_dump(), resumed, last)
-        display = Display(last, config.log.every)
+        display = Display(last, config.log.every, "tokens" if self.data is None else "examples")
         peak, loads = peak and peak * self.mesh.size, Periodic(config.log.expert_load_every, last)
         return Log(metrics, display, peak, mirrors, self._timesheet, loads)
 
@@ -169,8 +190,9 @@ class Run:
         return [divergence, save]
 
     def _first_state(self, step: Step) -> TrainState:
-        model, weights, source = self.config.model, {}, None
-        if name := model.pretrained:
+        weights, source = {}, None
+        if name := getattr(self.config.model, "pretrained", None):
+            model = self.config.decoder
             log.info("Loading %s", name)
             for key, value in from_primary(lambda: departures(model, name)).items():
                 log.info("model.%s is %s, where %s has %s", key, getattr(model, key), name, value)
@@ -185,8 +207,12 @@ class Run:
         with explain_os_errors(f"write {folder}"):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-            self._corpus.save_tokenizer(folder)
-            write_settings(folder, self.config.model, self._corpus.tokenizer, dtype)
+            if isinstance(self._corpus, Corpus):
+                self._corpus.save_tokenizer(folder)
+            elif classes := getattr(self.data, "classes", None):
+                write_json(folder / "classes.json", {"classes": [*map(str, classes)]})
+            if self.config.is_decoder:
+                write_settings(folder, self.config.decoder, self._corpus.tokenizer, dtype)
             if source:
                 write_json(self._folder.origin, source.origin())
 
@@ -200,34 +226,3 @@ class Run:
                 write_atomically(self._folder.pipeline, json.dumps(step.plan.to_json()))
             else:
                 self._folder.pipeline.unlink(missing_ok=True)
-
-    def _describe(self, step: Step) -> None:
-        model, train, device = self.config.model, self.config.train, self.mesh.devices.flat[0]
-        for line in self._corpus.describe():
-            log.info("%s", line)
-        weights = {k: v for k, v in step.shapes.weights.items() if not is_history(k)}
-        count, trained = (sum(w.size for w in of.values()) for of in (weights, step.shapes.params))
-        share = f", of which {trained:,} are trained" if trained < count else ""
-        if (active := round(sum(model.active_sizes(weights).values()))) < count:
-            share = f" ({active:,} for each token){share}"
-        dtypes = " and ".join(filter(None, (train.dtype, self.config.precision.matmul)))
-        log.info("%s with %s parameters%s, in %s", model.family, f"{count:,}", share, dtypes)
-        if is_primary() and (reason := model.why_not_exported()):
-            log.warning("this model will train, evaluate and generate, but not export: %s", reason)
-        has_biases = any(name in weights for name in step.shapes.buffers)
-        for caution in model.cautions(has_biases) if is_primary() else ():
-            log.warning("%s", caution)
-        layout = ", ".join(f"{axis} {self.mesh.shape[axis]}" for axis in AXES)
-        layout += ", folded" * self.config.mesh.fold
-        if islands := self.config.islands:
-            layout = f"{islands.count} island(s) under {islands.name}, each with {layout}"
-        how: str = train.attention if model.windows(self.config.data.seq_len) else "linear"
-        if model.attention_dropout:
-            how = "no kernel, for model.attention_dropout, in"
-        if self.mesh.shape["context"] > 1 and how != "linear":
-            layout += f", by {check_layout(self.config, self.mesh).execution.strategy}"
-        log.info("%d × %s (%s); %s attention", self.mesh.size, device.device_kind, layout, how)
-        if is_primary() and (warmup := self.config.schedule.warmup_steps) > (train.steps or 0):
-            log.warning("the run ends before schedule.warmup_steps=%d, below its peak rate", warmup)
-        if device.platform != "cpu" and train.dtype == "float32":
-            log.info("train.dtype=bfloat16 is much faster on this device")

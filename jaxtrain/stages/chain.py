@@ -7,13 +7,15 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.errors import UserError
 from jaxtrain.layers.weights import named_weights
+from jaxtrain.objectives import Terms
 from jaxtrain.parallel.rules import constrain, spec
+from jaxtrain.stages import plain
 from jaxtrain.stages.fabric import Fabric, Like
 from jaxtrain.stages.piece import Feed, Function, Piece
-from jaxtrain.train.blocks import run_blocks
+from jaxtrain.train.blocks import execute_blocks
 from jaxtrain.train.gradients import Loss, named_terms
+from jaxtrain.train.plain import PlainLoss
 
 Purpose = Literal["train", "evaluate", "score"]
 """To score is to run the reference of a relative objective."""
@@ -34,15 +36,11 @@ Chain = tuple[tuple[Link, Piece], ...]
 
 def links_of(model: Any, stages: tuple[range, ...], one_by_one: bool) -> list[Link]:
     """A weight that the model gives to neither end alone, such as a tied table, goes to both."""
-    if not hasattr(model, "kept_to_ends"):
-        raise UserError(
-            "the model has no kept_to_ends, without which it cannot be cut into stages; add it as "
-            "jaxtrain.models.decoder.Decoder has it"
-        )
+    ends = model.kept_to_ends() if hasattr(model, "kept_to_ends") else ((), ())
     others = [name for name in named_weights(model) if not name.startswith("blocks.")]
     first, last = (
         tuple(name for name in others if name.split(".")[0] not in apart)
-        for apart in reversed(model.kept_to_ends())
+        for apart in reversed(ends)
     )
 
     def blocks(stage: int, layers: range) -> Link:
@@ -70,7 +68,7 @@ def trace_pieces(
     shapes = loss.blueprint.shapes
     model, params = loss.blueprint.model(shapes.weights), shapes.differentiated
     with jax.sharding.use_abstract_mesh(fabric.whole.abstract_mesh):
-        hidden = spec("tokens", None)
+        hidden = spec("rows") if isinstance(loss, PlainLoss) else spec("tokens", None)
     known: dict[Hashable, Piece] = {}
     pieces, x, pulls_back = [], None, False
     for link in links:
@@ -102,15 +100,17 @@ def _function(loss: Loss, link: Link, purpose: Purpose) -> Function:
 
         # The other weights stay mere shapes, so a use of one would fail.
         given = dict(zip(link.names, weights, strict=True))
-        model = loss.blueprint.model(loss.blueprint.shapes.weights | given)
         batch, keys = jax.tree.map(rows, (feed.batch, feed.keys))
         keys = None if keys is None else jax.random.wrap_key_data(keys)
+        if isinstance(loss, PlainLoss):
+            return _plain(replace(loss, execution=execution), (given, batch, keys), feed, x)
+        model = loss.blueprint.model(loss.blueprint.shapes.weights | given)
         context = model.context(batch, keys, execution)
         if link.part == "first":
             return model.first(batch, context, jnp.dtype(config.dtype)), {}, []
         if link.part == "blocks":
             blocks = [model.blocks[at] for at in link.layers]
-            y, tallies = run_blocks(blocks, x, context, config, execution, feed.first_layer)
+            y, tallies = execute_blocks(blocks, x, context, config, execution, feed.first_layer)
             if purpose != "train":
                 return y, {}, []
             return y, named_terms({}, tallies, feed.counts), tallies
@@ -118,6 +118,16 @@ def _function(loss: Loss, link: Link, purpose: Purpose) -> Function:
         if purpose == "score":
             return objective.score(*inputs), {}, []  # type: ignore[union-attr]
         sums = objective.sums(*inputs, *([] if feed.reference is None else [feed.reference]))
+        return _ended(sums, feed)
+
+    def _plain(loss: PlainLoss, inputs: tuple[dict, Any, Any], feed: Feed, x: Any) -> Any:
+        if link.part == "first":
+            return plain.first_part(loss, *inputs), {}, []
+        if link.part == "blocks":
+            return plain.middle_part(loss, *inputs, x, link.layers, feed.first_layer), {}, []
+        return _ended(plain.last_part(loss, *inputs, x), feed)
+
+    def _ended(sums: Terms, feed: Feed) -> Any:
         return None, named_terms(sums, [], feed.counts) if purpose == "train" else sums, []
 
     return piece

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from jaxtrain.errors import UserError, either
+from jaxtrain.layers.weights import named_weights
+from jaxtrain.models.decoder import Decoder
 from jaxtrain.pipeline.config import PipelineConfig
 from jaxtrain.pipeline.plan import Plan, make_plan
 from jaxtrain.pipeline.simulate import Cost
@@ -13,7 +14,6 @@ from jaxtrain.train.state import Blueprint, TrainState
 # For each microbatch, the table's gradient is cleared, filled and added: 16 bytes for each element.
 # An H100 does about 200 FLOPs while it moves a byte.
 _FLOPS_OF_A_TABLE_ELEMENT = 16 * 200
-_NEEDED = ("config", "matrix_sizes", "mixing_flops", "kept_to_ends")
 
 
 def plan_stages(
@@ -21,12 +21,13 @@ def plan_stages(
 ) -> Plan:
     shapes = blueprint.shapes
     model = blueprint.model(shapes.weights)
-    if missing := [name for name in _NEEDED if not hasattr(model, name)]:
-        raise UserError(
-            f"the model has no {either(missing)}, which a pipeline needs; add them as "
-            "jaxtrain.models.decoder.Decoder has them, or set mesh.pipeline=1"
+    if isinstance(model, Decoder):
+        costs = part_costs(model, model.matrix_sizes(), shapes, train, seq_len)
+    else:  # A block is taken to cost as much as it has weights.
+        sizes = (
+            max(1, sum(w.size for w in named_weights(block).values())) for block in model.blocks
         )
-    costs = part_costs(model, model.matrix_sizes(), shapes, train, seq_len)
+        costs = Cost(0, 0, 0, 0), [Cost(size, size, size, 1) for size in sizes], Cost(0, 0, 0, 0)
     return make_plan(config, ranks, train.microbatches, *costs)
 
 

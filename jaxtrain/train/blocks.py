@@ -1,6 +1,6 @@
 """Ways to execute a model's blocks. None of them changes the result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -13,6 +13,7 @@ from jaxtrain.layers import linear, router
 from jaxtrain.layers.context import Execution
 from jaxtrain.layers.router import Tally
 from jaxtrain.layers.weights import narrowed
+from jaxtrain.models.block import Block
 from jaxtrain.parallel.shelves import HOST
 from jaxtrain.precision.packed import cast
 from jaxtrain.train.config import TrainConfig
@@ -26,25 +27,32 @@ _SAVED = {
 }
 
 
-def run_blocks(
+def _call(block: Any, *arguments: Any) -> Any:
+    return block(*arguments)
+
+
+def execute_blocks(
     blocks: Sequence[nnx.Module],
     hidden: jax.Array,
     context: Any,
     config: TrainConfig,
     execution: Execution,
     first_layer: jax.Array | int = 0,
+    call: Callable[..., Any] = _call,
 ) -> tuple[jax.Array, list[Tally]]:
     """Applies `block(hidden, context, layer)` for each block in turn, and gives their tallies."""
 
     def apply(block: Any, hidden: jax.Array, context: Any, layer: Any) -> tuple[jax.Array, Tally]:
         if config.chunk:  # A weight's gradient is summed over the chunks in its own dtype.
             block = cast(block, jnp.float32)
-        return block(checkpoint_name(hidden, _INPUT), context, first_layer + layer)
+        return call(block, checkpoint_name(hidden, _INPUT), context, first_layer + layer)
 
     def rematerialised(prevent_cse: bool) -> Any:
         if config.remat == "none":
             return apply
         policy = jax.checkpoint_policies.save_only_these_names(*_SAVED[config.remat])
+        if config.remat == "selective" and not isinstance(blocks[0], Block):
+            policy = jax.checkpoint_policies.dots_saveable  # Other layers name nothing.
         if execution.offloads:
             policy = jax.checkpoint_policies.save_and_offload_only_these_names(
                 names_which_can_be_saved=(),
@@ -81,7 +89,8 @@ def run_blocks(
 
 def _cycles(blocks: Sequence[nnx.Module], scan: bool) -> Iterator[tuple[int, int, int]]:
     """Cuts the blocks into patterns that repeat, each as its first block, period and repeats."""
-    structures = [jax.tree.structure(block) for block in blocks]
+    flat = map(jax.tree.flatten, blocks)
+    structures = [(structure, [*map(jnp.shape, leaves)]) for leaves, structure in flat]
     kinds, first = [structures.index(structure) for structure in structures], 0
     while rest := kinds[first:]:
         period, repeats = 1, 1

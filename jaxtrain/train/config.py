@@ -4,15 +4,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from jaxtrain.errors import divisors
+from jaxtrain.errors import divisors, suggest
+from jaxtrain.imported import Built, is_import_path
 from jaxtrain.section import Count, Natural, NonNegative, Section, Several, Text
 
 Backend = Literal["auto", "mosaic", "portable", "reference"]
+_OBJECTIVES = ("lm", "sft", "dpo")
 
 
 class TrainConfig(Section):
-    objective: Literal["lm", "sft", "dpo"] = "lm"
-    """The loss is on every token, on responses alone, or on preference pairs."""
+    objective: str = "lm"
+    """`lm` on every token, `sft` on responses, `dpo` on preference pairs, or an import path."""
+    hooks: Several[Built] = ()
+    """[Your own](own-models.md#from-a-config), each as an import path or `{factory, args}`."""
     steps: Count | None = None
     """The length of the run. Set this or `epochs`."""
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
@@ -44,6 +48,11 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
+        if self.objective not in _OBJECTIVES and not is_import_path(self.objective):
+            raise ValueError(
+                f"train.objective={self.objective:.80} is neither known nor like "
+                f"package.module:name; {suggest(self.objective, _OBJECTIVES)}"
+            )
         if self.steps is None and self.epochs is None:
             raise ValueError("set train.steps or train.epochs")
         if self.steps is not None and self.epochs is not None:
@@ -58,6 +67,11 @@ class TrainConfig(Section):
         if self.z_loss and self.objective == "dpo":
             raise ValueError("train.z_loss is not part of train.objective=dpo; set it to 0")
         return self
+
+    @property
+    def text_objective(self) -> str:
+        """The one that text is prepared for."""
+        return self.objective if self.objective in _OBJECTIVES else "lm"
 
     @property
     def chunk(self) -> int | None:

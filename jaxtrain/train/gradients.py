@@ -14,7 +14,7 @@ from jaxtrain.layers.weights import named_weights
 from jaxtrain.objectives import Objective, RelativeObjective, Terms
 from jaxtrain.parallel.rules import constrain, constrain_like
 from jaxtrain.precision.packed import cast
-from jaxtrain.train.blocks import run_blocks
+from jaxtrain.train.blocks import execute_blocks
 from jaxtrain.train.config import TrainConfig
 from jaxtrain.train.state import Blueprint, Params, TrainState
 
@@ -116,14 +116,14 @@ class Loss:
         model = self.blueprint.model(weights)
         context = model.context(batch, keys, self.execution)
         hidden = model.first(batch, context, jnp.dtype(self.config.dtype))
-        hidden, tallies = run_blocks(model.blocks, hidden, context, self.config, self.execution)
+        hidden, tallies = execute_blocks(model.blocks, hidden, context, self.config, self.execution)
         head, hidden = model.last(hidden, context)
         return head, hidden, tallies
 
 
 def named_terms(sums: Terms, tallies: list[Tally], counts: Counts) -> Terms:
     """The share of a batch's terms that some of its rows, or some of the layers, give."""
-    terms = {name: value / counts[0][name] for name, value in sums.items()}
+    terms = {name: value / counts[0].get(name, counts[0]["loss"]) for name, value in sums.items()}
     for tally in tallies:
         for name, value in tally.get("losses", {}).items():
             terms[name] = terms.get(name, 0) + value / counts[1]
@@ -131,23 +131,34 @@ def named_terms(sums: Terms, tallies: list[Tally], counts: Counts) -> Terms:
 
 
 def accumulate(function: Callable[[Any], Any], batch: Any, config: TrainConfig) -> Any:
-    """Sums `function` over the microbatches of `batch`, in float32 or, for counts, int32.
+    """Sums `function` over the microbatches of `batch`, in float32 or, for counts, int32."""
+    count = config.microbatches
+    return accumulate_in_turn(lambda _, part: (None, function(part)), None, batch, count)[1]
 
-    Microbatch `i` of `n` is rows `i::n`, so no row leaves its device.
-    """
-    if config.microbatches == 1:
-        return function(batch)
 
-    def split(x: jax.Array) -> jax.Array:
-        parts = x.reshape(-1, config.microbatches, *x.shape[1:]).swapaxes(0, 1)
-        return constrain(parts, None, "rows")
+def accumulate_in_turn(
+    function: Callable[..., tuple], moving: Any, batch: Any, count: int
+) -> tuple:
+    """The same where `function(moving, part)` first gives the next `moving`, as this does."""
+    if count == 1:
+        return function(moving, batch)
 
-    def add(total: Any, part: Any) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, once(part)), None
+    def add(carry: tuple, part: Any) -> tuple[tuple, None]:
+        moved, sums = once(carry[0], part)
+        return (moved, jax.tree.map(jnp.add, carry[1], sums)), None
 
     def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
         return jnp.zeros(like.shape, jnp.int32 if like.dtype == jnp.int32 else jnp.float32)
 
-    once, parts = jax.jit(function), jax.tree.map(split, batch)
-    shapes = jax.eval_shape(once, jax.tree.map(lambda x: x[0], parts))
-    return jax.lax.scan(add, jax.tree.map(zeros, shapes), parts)[0]
+    once, parts = jax.jit(function), microbatches_of(batch, count)
+    shapes = jax.eval_shape(once, moving, jax.tree.map(lambda x: x[0], parts))[1]
+    return jax.lax.scan(add, (moving, jax.tree.map(zeros, shapes)), parts)[0]
+
+
+def microbatches_of(batch: Any, count: int) -> Any:
+    """Along a new first axis. Number `i` is rows `i::count`, so no row leaves its device."""
+
+    def split(x: jax.Array) -> jax.Array:
+        return constrain(x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), None, "rows")
+
+    return jax.tree.map(split, batch)

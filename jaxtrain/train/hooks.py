@@ -54,7 +54,7 @@ def evaluate(step: Step, state: TrainState, batches: Iterable[tuple[int, Any]]) 
         for total, terms in zip(totals, results, strict=True):
             total.update({name: float(value) for name, value in terms.items()})
     sums, counts = totals
-    means = {name: sums[name] / counts[name] if counts[name] else math.nan for name in sums}
+    means = {k: sums[k] / (counts.get(k, counts["loss"]) or math.nan) for k in sums}
     return {"loss": means["loss"], **means, step.unit: round(counts["loss"])}
 
 
@@ -74,8 +74,7 @@ class Evaluate(Periodic):
     def visit(self, state: TrainState, progress: Progress) -> Row:
         row = {f"eval_{k}": v for k, v in evaluate(self.step, state, self.batches()).items()}
         if state.average:
-            averaged = state._replace(params=state.average)
-            row["eval_average_loss"] = evaluate(self.step, averaged, self.batches())["loss"]
+            row["eval_average_loss"] = evaluate(self.step, state.averaged, self.batches())["loss"]
         return row
 
 

@@ -12,6 +12,8 @@ import numpy as np
 
 from jaxtrain.activity import EVALUATING, TRAINING, activity
 from jaxtrain.checkpoint.part import Progress
+from jaxtrain.errors import UserError
+from jaxtrain.imported import describe
 from jaxtrain.monitor.metrics import Row
 from jaxtrain.objectives import Terms
 from jaxtrain.train.state import TrainState
@@ -87,13 +89,17 @@ class _Ledger:
             seconds, tokens = self._clock - started, row.pop("tokens")
             step, _, earlier_tokens = self.progress
             self.progress = Progress(step + 1, examples, earlier_tokens + tokens)
-            row["tflops"] = row.pop("flops") / seconds / 1e12
+            if "flops" in row:
+                row["tflops"] = row.pop("flops") / seconds / 1e12
             row |= {"step_seconds": seconds, "tokens_per_second": tokens / seconds}
             self._publish({"loss": row["loss"], "tokens": self.progress.tokens, **row})
 
     def call(self, visit: Callable[[TrainState, Progress], Row | None], state: TrainState) -> None:
         with activity.doing(EVALUATING):
             row = visit(state, self.progress)
+        if not (row is None or isinstance(row, dict)):
+            name = getattr(visit, "__qualname__", "a hook")
+            raise UserError(f"{name} must give a dict of metrics, or None; it gave {describe(row)}")
         if row:
             self._publish(_on_host(row))
         self._clock = time.perf_counter()

@@ -11,9 +11,13 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
+from jaxtrain.errors import UserError
+from jaxtrain.imported import describe
 from jaxtrain.layers.history import is_history
-from jaxtrain.layers.weights import Buffer, dotted, named_weights, names_of
-from jaxtrain.parallel.rules import Names, even_spec, spec
+from jaxtrain.layers.streams import Stream
+from jaxtrain.layers.weights import dotted, named_weights, names_of
+from jaxtrain.models.decoder import Decoder
+from jaxtrain.parallel.rules import Names, even_spec, placement, spec
 from jaxtrain.parallel.shares import spread
 from jaxtrain.precision.packed import cast, is_packed
 from jaxtrain.train.memory import MemoryConfig, on_host, split_over_data
@@ -21,7 +25,8 @@ from jaxtrain.train.memory import MemoryConfig, on_host, split_over_data
 Params = dict[str, Any]
 """Weights by path, such as "blocks.0.attention.q.kernel". A frozen one may be `Packed`."""
 
-MakeModel = Callable[[nnx.Rngs], nnx.Module]
+MakeModel = Callable[..., nnx.Module]
+"""It is called with `nnx.Rngs`."""
 
 _WEIGHTS, _DROPOUT, _ROUNDING, _NOISE = range(4)
 
@@ -33,7 +38,7 @@ class TrainState(NamedTuple):
     """The weights that are trained."""
     optimizer: optax.OptState
     buffers: Params
-    """The weights that the model moves itself, such as a router's bias."""
+    """The weights that the model moves itself, such as a router's bias or batch statistics."""
     frozen: Params
     """The other weights."""
     reference: Params
@@ -46,6 +51,11 @@ class TrainState(NamedTuple):
     @property
     def weights(self) -> Params:
         return self.frozen | self.buffers | self.params
+
+    @property
+    def averaged(self) -> "TrainState":
+        """With the average for `params`, if there is one."""
+        return self._replace(params=self.average or self.params)
 
     @property
     def differentiated(self) -> Params:
@@ -92,12 +102,22 @@ class Blueprint:
         def trace() -> TrainState:
             model = make_model(nnx.Rngs(0))
             self.kind, (self._graph, state) = type(model), nnx.split(model)
-            flat = nnx.to_flat_state(state)
-            self._paths = {dotted(path): path for path, _ in flat}
-            names.update({dotted(path): names_of(variable) for path, variable in flat})
-            return self._new_state({dotted(path): variable for path, variable in flat}, {})
+            self._at_rest = self._graph
+            if not isinstance(model, Decoder):
+                model.eval()
+                self._at_rest = nnx.graphdef(model)
+            flat = {dotted(path): each for path, each in nnx.to_flat_state(state)}
+            self._paths = {dotted(path): path for path, _ in nnx.to_flat_state(state)}
+            drawn = [name for name, each in flat.items() if isinstance(each, nnx.RngState)]
+            self._streams = [Stream.of(name, flat.pop(name)) for name in drawn]
+            names.update({name: names_of(each) for name, each in flat.items()})
+            return self._new_state(flat, {})
 
         shapes = jax.eval_shape(trace)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            for name, like in shapes.weights.items() if self.kind is not Decoder else ():
+                if name not in shapes.buffers and not is_packed(like):
+                    names[name] = placement(name, like.shape, names[name])
         weights, offloaded = shapes.weights, memory.offloaded(shapes.params)
 
         def place(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -135,10 +155,12 @@ class Blueprint:
         """The weight that a leaf of the state belongs to."""
         return next((k.key for k in path if getattr(k, "key", None) in self._paths), None)
 
-    def model(self, weights: Params) -> Any:
-        """The module that has these weights."""
-        by_path = {self._paths[name]: value for name, value in weights.items()}
-        return nnx.merge(self._graph, nnx.traversals.unflatten_mapping(by_path))
+    def model(self, weights: Params, keys: jax.Array | None = None, shift: Any = 0) -> Any:
+        """The module that has these weights: to train if it has each row's key, or else at rest."""
+        values = weights | {each.name: each.value(keys, shift) for each in self._streams}
+        by_path = {self._paths[name]: value for name, value in values.items()}
+        graph = self._at_rest if keys is None else self._graph
+        return nnx.merge(graph, nnx.traversals.unflatten_mapping(by_path))
 
     def initialize(self, seed: int, given: Params) -> TrainState:
         """The first state. Each device draws its own shards of the weights that are not `given`."""
@@ -165,14 +187,33 @@ class Blueprint:
         return self._new_state(named_weights(self._make_model(nnx.Rngs(key))), given)
 
     def _new_state(self, variables: dict[str, nnx.Variable], given: Params) -> TrainState:
-        params = {path: variable.get_value() for path, variable in variables.items()} | given
+        params = {path: _value(path, variable) for path, variable in variables.items()} | given
         paths = [path for path in params if not is_history(path)]
-        frozen = {path: params.pop(path) for path in sorted(self._freeze(paths))}
+        bare = [path for path in paths if not isinstance(variables[path], nnx.Variable)]
+        frozen = {path: params.pop(path) for path in sorted({*self._freeze(paths), *bare})}
         reference = jax.tree.map(jnp.copy, params) if self._keeps_reference else {}
-        buffers = {k: params.pop(k) for k in list(params) if isinstance(variables[k], Buffer)}
+        buffers = {
+            k: params.pop(k) for k in list(params) if not isinstance(variables[k], nnx.Param)
+        }
         step, moments = jnp.zeros((), jnp.int32), self._optimizer.init(cast(params, jnp.float32))
         average = jax.tree.map(jnp.copy, params) if self._keeps_average else None
         return TrainState(step, params, moments, buffers, frozen, reference, average)
+
+
+def _value(name: str, variable: Any) -> Any:
+    value = variable.get_value() if isinstance(variable, nnx.Variable) else variable
+    if is_packed(value):
+        return value
+    kind = jnp.floating if isinstance(variable, nnx.Param) else (jnp.number, jnp.bool)
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
+    if not (
+        is_array and any(jnp.issubdtype(jnp.result_type(value), k) for k in jax.tree.leaves([kind]))
+    ):
+        wanted = "floats" if isinstance(variable, nnx.Param) else "numbers"
+        raise UserError(
+            f"the model's {name} is {describe(value)}; it must be one array of {wanted}"
+        )
+    return jnp.asarray(value, jnp.result_type(value))
 
 
 def dropout_keys(seed: int, step: jax.Array, rows: int) -> jax.Array:

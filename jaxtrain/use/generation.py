@@ -32,7 +32,7 @@ def open_writer(saved: SavedModel, sampling: Sampling) -> Writer:
         raise UserError(f"{saved.name} has no tokenizer.json; name one with data.tokenizer=PATH")
     tokenizer = load_tokenizer(config.data)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        config.model.check_mesh()
+        config.decoder.check_mesh()
     blueprint = build_blueprint(config, mesh)
     model = blueprint.model(hosts.together(lambda: saved.state(blueprint.shapes)).weights)
     generator = Generator(model, mesh, config.train.dtype)

@@ -8,7 +8,7 @@ from jaxtrain import UserError
 from jaxtrain.batch import TextBatch
 from jaxtrain.layers.context import Execution
 from jaxtrain.objectives.lm import LanguageModelling
-from jaxtrain.train.blocks import run_blocks
+from jaxtrain.train.blocks import execute_blocks
 from jaxtrain.train.config import TrainConfig
 from jaxtrain.train.gradients import accumulate
 from tests.support import tiny
@@ -113,7 +113,7 @@ def test_remat_policies_keep_what_they_say(step):
             context = model.context(batch, None, Execution())
             hidden = model.first(batch, context, jnp.float32)
             return jax.vjp(
-                lambda b, x: run_blocks(b, x, context, config, context.execution),
+                lambda b, x: execute_blocks(b, x, context, config, context.execution),
                 model.blocks,
                 hidden,
             )[1]

@@ -1,0 +1,172 @@
+"""Examples from a source of the user's, in the run's order."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import numpy as np
+
+from jaxtrain.batch import PADDING, Examples
+from jaxtrain.data.cache import hash_of
+from jaxtrain.data.order import permute
+from jaxtrain.errors import UserError
+from jaxtrain.imported import blamed_on, describe
+
+_PROBES = 16
+
+
+@runtime_checkable
+class Source(Protocol):
+    """Examples by their place. The same indices must always give the same arrays."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, indices: np.ndarray, /) -> Any:
+        """For int64 indices, an array or a dict or a tuple of arrays, with a row for each."""
+
+
+class Checked:
+    """A source, or arrays that stand for one. Index -1 gives padding."""
+
+    def __init__(self, name: str, source: Any, places: np.ndarray | None = None) -> None:
+        """With `places`, it has those examples alone."""
+        self.name, self.source, self._places = name, source, places
+        if isinstance(source, dict | tuple):
+            lengths = {getattr(x, "shape", ())[:1] for x in _leaves(source)}
+            if len(lengths) != 1 or () in lengths:
+                raise UserError(f"{name} must be arrays of one length; found {describe(source)}")
+            length = len(_leaves(source)[0])
+        elif isinstance(source, Source) and not isinstance(source, str | bytes | list):
+            length = len(source)
+        else:
+            raise UserError(
+                f"{name} must be arrays, or have a length and take an array of indices; found "
+                f"{describe(source):.200}"
+            )
+        self._length = length if places is None else len(places)
+        if not 0 < self._length < 2**31:
+            raise UserError(f"{name} has {self._length:,} examples; it needs from 1 to 2^31 - 1")
+        self.row: Any = None
+        probes = np.linspace(0, self._length - 1, _PROBES).astype(np.int64)
+        first, again = (self._read(probes) for _ in range(2))
+        self.row = _shape_of_row(first)
+        """One example's shapes."""
+        if (content := _hash(first)) != _hash(again):
+            raise UserError(
+                f"{name} gave other arrays for the same indices, so a run could not resume; take "
+                "random numbers from the keys that the loss is given"
+            )
+        self.digest = hash_of([self._length, getattr(source, "digest", content)])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __call__(self, indices: np.ndarray) -> Examples:
+        is_real = indices >= 0
+        data = self._read(np.where(is_real, indices, np.arange(len(indices)) % self._length))
+        return Examples(data, np.where(is_real, indices, PADDING).astype(np.int32))
+
+    def _read(self, indices: np.ndarray) -> Any:
+        source, at = self.source, indices if self._places is None else self._places[indices]
+        with blamed_on(f"reading {self.name}"):
+            rows = (
+                jax.tree.map(lambda x: x[at], source)
+                if isinstance(source, dict | tuple)
+                else source[at]
+            )
+            rows = jax.tree.map(np.asarray, rows, is_leaf=_is_list)
+        if {x.shape[:1] for x in jax.tree.leaves(rows)} != {at.shape}:
+            raise UserError(f"{self.name} must give {len(at)} rows here; it gave {describe(rows)}")
+        rows = jax.tree.map(self._for_jax, rows)
+        if self.row is not None and (row := _shape_of_row(rows)) != self.row:
+            raise UserError(
+                f"{self.name} has examples of {describe(self.row)}, and at index {at[0]} or in its "
+                f"batch of {describe(row)}; pad them to one shape"
+            )
+        return rows
+
+    def _for_jax(self, x: np.ndarray) -> np.ndarray:
+        if not jax.numpy.issubdtype(x.dtype, np.number) and x.dtype != bool:
+            raise UserError(
+                f"{self.name} gave {describe(x)}; turn it into numbers, or leave it out"
+            )
+        narrow = x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
+        if x.dtype.kind in "iu" and narrow.dtype != x.dtype and (narrow != x).any():
+            raise UserError(f"{self.name} has the number {x[narrow != x][0]}, beyond JAX's 32 bits")
+        return narrow
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """What a run needs of its data, as `Corpus` has it for text."""
+
+    train: Checked
+    eval: Checked | None
+    tokenizer = None
+
+    @classmethod
+    def of(cls, train: Any, held_out: Any, fraction: float | None) -> "Dataset":
+        whole = Checked("the training data", train)
+        if held_out is not None and fraction:
+            raise UserError("there is held-out data already; set data.eval_fraction=null")
+        if fraction:
+            places = np.arange(len(whole))
+            order = permute(places, len(whole), 0, np.zeros_like(places))
+            kept, left = np.split(order, [len(whole) - max(1, round(fraction * len(whole)))])
+            return cls(Checked(whole.name, train, kept), Checked("the held-out data", train, left))
+        evaluated = None if held_out is None else Checked("the held-out data", held_out)
+        if evaluated and evaluated.row != whole.row:
+            raise UserError(
+                f"the held-out data has examples of {describe(evaluated.row)}, and the training "
+                f"data of {describe(whole.row)}; make them alike"
+            )
+        return cls(whole, evaluated)
+
+    def source(self, seed: int, limit: int) -> Callable[[np.ndarray], Examples]:
+        """Epoch after epoch, each in a new order, with padding from index `limit` on."""
+
+        def source(indices: np.ndarray) -> Examples:
+            epochs, places = np.divmod(indices, len(self.train))
+            batch = self.train(permute(places, len(self.train), seed, epochs))
+            return batch._replace(index=np.where(indices < limit, batch.index, np.int32(PADDING)))
+
+        return source
+
+    def abstract(self, rows: int, sharding: Any) -> Examples:
+        def batched(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((rows, *like.shape), like.dtype, sharding=sharding)
+
+        return jax.tree.map(batched, Examples(self.train.row, jax.ShapeDtypeStruct((), np.int32)))
+
+    @property
+    def digest(self) -> str:
+        return self.train.digest
+
+    @property
+    def eval_digest(self) -> str | None:
+        return self.eval.digest if self.eval else None
+
+    def report(self) -> str:
+        return self.describe()[0]
+
+    def describe(self) -> list[str]:
+        held_out = f", and {len(self.eval):,} held out" if self.eval else ""
+        return [f"{len(self.train):,} examples of {describe(self.train.row)}{held_out}"]
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    return jax.tree.leaves(tree, is_leaf=_is_list)
+
+
+def _shape_of_row(rows: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
+
+
+def _hash(rows: Any) -> str:
+    return hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves(rows))).hexdigest()

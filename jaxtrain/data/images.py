@@ -1,0 +1,194 @@
+"""Labelled images: a folder with a subfolder for each class, or IDX files."""
+
+import hashlib
+import logging
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from jaxtrain.data.cache import hash_of
+from jaxtrain.data.config import DataConfig
+from jaxtrain.data.readers import idx
+from jaxtrain.errors import UserError, either
+from jaxtrain.files import explain_os_errors, user_path
+
+log = logging.getLogger(__name__)
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+_SUFFIXES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".webp",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+)
+_SPLITS = {"data.train": ("train",), "data.eval": ("t10k", "test", "val")}
+_SMALL = 2**28
+"""A folder of no more bytes, on disk and decoded, is read once, before the run starts."""
+
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Images:
+    """A source of `{"image": uint8 [rows, height, width, channels], "label": int32 [rows]}`."""
+
+    classes: list[str]
+    """Each label's name."""
+    shape: Shape
+    digest: str
+    _labels: np.ndarray
+    _pixels: Callable[[np.ndarray], np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        return {"image": self._pixels(indices), "label": self._labels[indices]}
+
+
+def open_images(config: DataConfig) -> tuple[Images, Images | None]:
+    """Those of `data.train`, and those of `data.eval` with the same shape and classes."""
+    train = _open("data.train", config, None)
+    return train, _open("data.eval", config, train) if config.eval else None
+
+
+def _open(key: str, config: DataConfig, like: Images | None) -> Images:
+    given = config.eval if like else config.train
+    names = given if isinstance(given, list) else [given]
+    if not (1 <= len(names) <= 2 and all(isinstance(name, str) for name in names)):
+        raise UserError(f"set {key} to a folder of images, an IDX file, or [IMAGES, LABELS]")
+    paths = [user_path(str(name)) for name in names]
+    with explain_os_errors(f"read {key}", UserError):
+        if names[1:] or not paths[0].is_dir():
+            return _from_idx(paths, config, like)
+        entries = sorted(p for p in paths[0].iterdir() if not p.name.startswith((".", "__MACOSX")))
+        if pairs := [p for p in entries if idx.IMAGES.search(p.name) and p.is_file()]:
+            return _from_idx([_of_split(key, pairs)], config, like)
+        return _from_folders(f"{key}={paths[0]}", entries, config, like)
+
+
+def _of_split(key: str, files: list[Path]) -> Path:
+    own = [p for p in files if any(word in p.name.lower() for word in _SPLITS[key])]
+    is_unnamed = not any(w in p.name.lower() for p in files for ws in _SPLITS.values() for w in ws)
+    own = files if is_unnamed and key == "data.train" else own
+    if len({p.name.removesuffix(".gz") for p in own}) != 1:
+        raise UserError(f"{key}: name one of the IDX files, {either(files)}")
+    return own[0]
+
+
+def _from_idx(paths: list[Path], config: DataConfig, like: Images | None) -> Images:
+    arrays = [*map(idx.read_idx, paths)]
+    if arrays[0].ndim > 1 and not paths[1:]:
+        arrays.append(idx.read_idx(idx.labels_beside(paths[0])))
+    labels, pixels = min(arrays, key=np.ndim), max(arrays, key=np.ndim)
+    pixels = pixels[..., None] if pixels.ndim == 3 else pixels
+    if (
+        labels.ndim > 1
+        or pixels.ndim < 4
+        or len(labels) != len(pixels)
+        or pixels.shape[3] not in (1, 3)
+    ):
+        shapes = " and ".join(str(array.shape) for array in arrays)
+        raise UserError(f"{paths[0]}: expected images, and a label for each; found {shapes}")
+    classes = (
+        like.classes if like else [*(config.classes or map(str, range(int(labels.max()) + 1)))]
+    )
+    if labels.max() >= len(classes):
+        whose = "data.train has" if like else "data.classes names"
+        raise UserError(f"{paths[0]} has the label {labels.max()}, and {whose} only {len(classes)}")
+    shape = like.shape if like else _shape(config, *pixels.shape[1:])
+    if shape != pixels.shape[1:]:
+        pixels = np.stack(
+            [
+                _fitted(Image.fromarray(x.squeeze(2) if x.shape[2] == 1 else x), shape)
+                for x in pixels
+            ]
+        )
+    content = hashlib.sha256(pixels.tobytes() + labels.tobytes()).hexdigest()
+    return Images(
+        classes, shape, hash_of([content, classes]), labels.astype(np.int32), pixels.__getitem__
+    )
+
+
+def _from_folders(
+    where: str, entries: list[Path], config: DataConfig, like: Images | None
+) -> Images:
+    if config.classes and not like:
+        raise UserError("data.classes names an IDX file's labels; a folder's are its subfolders")
+    inside = {folder.name: _files_in(folder) for folder in entries if folder.is_dir()}
+    found = {
+        name: [p for p in own if p.suffix.lower() in _SUFFIXES] for name, own in inside.items()
+    }
+    found = {name: own for name, own in found.items() if own}
+    if not (files := [path for own in found.values() for path in own]):
+        raise UserError(
+            f"{where} has no IDX file, and no subfolder of images; give each class its own"
+        )
+    if left := sorted({*filter(Path.is_file, entries)}.union(*inside.values()) - {*files}):
+        message = "%s: leaving out %d file(s) that are in no class or not images, such as %s"
+        log.warning(message, where, len(left), left[0])
+    classes = like.classes if like else [*found]
+    if unknown := [name for name in found if name not in classes]:
+        raise UserError(f"{where} has the class {unknown[0]}, which data.train lacks")
+    labels = np.repeat([classes.index(name) for name in found], [*map(len, found.values())])
+    shape = like.shape if like else _shape(config, *_read(files[0], None).shape)
+    sizes, pixels = [path.stat().st_size for path in files], partial(_read_many, files, shape)
+    digest = hash_of([shape, classes, labels.tolist(), [path.name for path in files], sizes])
+    if max(sum(sizes), len(files) * math.prod(shape)) <= _SMALL:
+        pixels = pixels(np.arange(len(files))).__getitem__  # type: ignore[assignment]
+    return Images(classes, shape, digest, labels.astype(np.int32), pixels)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    files = []
+    for root, folders, names in os.walk(folder, onerror=fail):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        files += [Path(root, name) for name in names if not name.startswith(".")]
+    return sorted(files)
+
+
+def _shape(config: DataConfig, height: int, width: int, channels: int) -> Shape:
+    return config.image_size or height, config.image_size or width, config.channels or channels
+
+
+def _read_many(files: Sequence[Path], shape: Shape, indices: np.ndarray) -> np.ndarray:
+    with ThreadPoolExecutor() as pool:
+        return np.stack([*pool.map(partial(_read, shape=shape), (files[at] for at in indices))])
+
+
+def _read(path: Path, shape: Shape | None) -> np.ndarray:
+    try:
+        with Image.open(path, formats=_FORMATS) as stored:
+            image = ImageOps.exif_transpose(stored)
+        return _fitted(image, shape or (image.height, image.width, 3))
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise UserError(f"cannot read the image {path}: {error}; mend it, or take it out") from None
+
+
+def _fitted(image: Image.Image, shape: Shape) -> np.ndarray:
+    """Scaled until it covers `shape`, and cropped about its centre. What is transparent is black."""
+    if image.mode == "F":
+        raise ValueError("its pixels are floats, whose range is not known")
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8.
+        image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+    image = image.convert("L" if shape[2] == 1 else "RGB")
+    return np.asarray(ImageOps.fit(image, (shape[1], shape[0]))).reshape(shape)

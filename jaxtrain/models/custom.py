@@ -1,0 +1,69 @@
+"""A model of the user's own."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from pydantic import model_validator
+
+from jaxtrain import imported
+from jaxtrain.errors import UserError
+from jaxtrain.imported import ImportPath
+from jaxtrain.layers.streams import RowDropout
+from jaxtrain.section import Section
+
+
+class CustomConfig(Section):
+    family: Literal["custom"] = "custom"
+    factory: ImportPath | None = None
+    """A class or a function that is called with `rngs`. By default a program gives the model."""
+    args: dict[str, Any] | None = None
+    """Its other arguments."""
+
+    @model_validator(mode="after")
+    def _args_have_a_use(self) -> Self:
+        if self.args and not self.factory:
+            raise ValueError("model.args are for model.factory; set that, or model.args=null")
+        return self
+
+    def build(self, rngs: nnx.Rngs) -> nnx.Module:
+        if self.factory is None:
+            raise UserError("name the model with model.factory, or give build_step its model=")
+        return imported.call("model.factory", self.factory, args=self.args, rngs=rngs)
+
+
+def construct(make: Callable[..., Any], rngs: nnx.Rngs) -> nnx.Module:
+    """Axis names are only noted, since the step places the weights."""
+    if isinstance(make, nnx.Module) or not callable(make):
+        raise UserError(
+            f"model= must build the model from nnx.Rngs, as its class does; found "
+            f"{imported.describe(make)}"
+        )
+    with nnx.use_eager_sharding(False), imported.blamed_on("building the model"):
+        model = make(rngs=rngs) if imported.takes(make, "rngs") else make(rngs)
+    if not isinstance(model, nnx.Module):
+        raise UserError(f"the model must be an nnx.Module; found {imported.describe(model)}")
+    return model
+
+
+def adopt(model: nnx.Module, dtype: str) -> None:
+    """Ties its dropout to the examples, and gives `dtype` to the layers that have none."""
+    modules: list[Any] = [module for _, module in nnx.iter_modules(model)]
+    for module in modules:
+        if isinstance(module, nnx.Dropout):
+            RowDropout.adopt(module)
+        for name, value in list(vars(module).items()):
+            if isinstance(value, jax.core.Tracer):  # Flax would take this array for a constant.
+                setattr(module, name, nnx.data(value))
+    if dtype == "float32":
+        return
+    if not any(hasattr(module, "dtype") for module in modules):
+        raise UserError(
+            f"train.dtype={dtype} sets the dtype attribute of the model's layers, and none has "
+            "one; add it, or use float32"
+        )
+    for module in modules:
+        if getattr(module, "dtype", dtype) is None:
+            module.dtype = jnp.dtype(dtype)

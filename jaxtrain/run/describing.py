@@ -1,0 +1,60 @@
+"""What a run says of itself as it starts."""
+
+import logging
+
+from jax.sharding import Mesh
+
+from jaxtrain.config import Config
+from jaxtrain.layers.history import is_history
+from jaxtrain.layout import check_layout
+from jaxtrain.parallel.hosts import is_primary
+from jaxtrain.parallel.mesh import AXES
+from jaxtrain.train.step import Step
+
+log = logging.getLogger(__name__)
+
+
+def describe_run(config: Config, mesh: Mesh, step: Step) -> None:
+    train, device = config.train, mesh.devices.flat[0]
+    _describe_model(config, step)
+    layout = (
+        ", ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES) + ", folded" * config.mesh.fold
+    )
+    if islands := config.islands:
+        layout = f"{islands.count} island(s) under {islands.name}, each with {layout}"
+    execution, calls = check_layout(config, mesh)
+    how = f"; {train.attention} attention" if calls else "; linear attention" * config.is_decoder
+    if getattr(config.model, "attention_dropout", 0):
+        how = "; no kernel, for model.attention_dropout, in attention"
+    if mesh.shape["context"] > 1 and calls:
+        layout += f", by {execution.strategy}"
+    log.info("%d × %s (%s)%s", mesh.size, device.device_kind, layout, how)
+    if is_primary() and (warmup := config.schedule.warmup_steps) > (train.steps or 0):
+        log.warning("the run ends before schedule.warmup_steps=%d, below its peak rate", warmup)
+    if device.platform != "cpu" and train.dtype == "float32":
+        log.info("train.dtype=bfloat16 is much faster on this device")
+
+
+def _describe_model(config: Config, step: Step) -> None:
+    shapes, name = step.shapes, str(config.model.family)
+    weights = {k: v for k, v in shapes.weights.items() if not is_history(k)}
+    if not config.is_decoder:
+        weights, name = (
+            shapes.params | shapes.frozen,
+            step.blueprint.kind.__name__ if name == "custom" else name,
+        )
+    count, trained = (sum(w.size for w in of.values()) for of in (weights, shapes.params))
+    share = f", of which {trained:,} are trained" if trained < count else ""
+    if (
+        config.is_decoder
+        and (active := round(sum(config.decoder.active_sizes(weights).values()))) < count
+    ):
+        share = f" ({active:,} for each token){share}"
+    dtypes = " and ".join(filter(None, (config.train.dtype, config.precision.matmul)))
+    log.info("%s with %s parameters%s, in %s", name, f"{count:,}", share, dtypes)
+    if not (config.is_decoder and is_primary()):
+        return
+    if reason := config.decoder.why_not_exported():
+        log.warning("this model will train, evaluate and generate, but not export: %s", reason)
+    for caution in config.decoder.cautions(any(name in weights for name in shapes.buffers)):
+        log.warning("%s", caution)

@@ -1,0 +1,90 @@
+"""What users' programs rely on. A line here may gain an optional parameter, and lose nothing."""
+
+import inspect
+import os
+import re
+import subprocess
+import sys
+from functools import reduce
+from pathlib import Path
+
+import pytest
+
+import jaxtrain
+from tests.support import tiny
+
+SIGNATURES = """
+Hook.close(self)
+Hook.is_due(self, step)
+Hook.record(self, row)
+Hook.start(self, state, progress)
+Hook.visit(self, state, progress)
+Joint(embed, loss)
+Mean(loss, weights=None)
+Progress(step=0, examples=0, tokens=0)
+Run.batches(self, step)
+Run.hooks(self, step)
+Run.sample(self, step, state)
+Run.state(self, step)
+Run.summary(self)
+Source.__getitem__(self, indices, /)
+Source.__len__(self)
+Step.__call__(self, state, batch)
+Step.evaluate(self, state, batch)
+Step.gradients(self, state, batch)
+Step.model(self, state)
+build_step(config, mesh, *, model=None, objective=None, optimizer=None)
+contrastive_losses(a, b, is_real=None, *, tile=1024)
+exit_on_error()
+fit(step, state, progress, batches, hooks)
+load_config(name, overrides=())
+open_run(config, data=None, eval_data=None)
+run_blocks(blocks, x, *extra)
+start_process(cpu_devices=None)
+start_recipe()
+""".strip().splitlines()
+ATTRIBUTES = {
+    "Config": ("run", "model", "data", "train", "optimizer", "eval"),
+    "Run": ("config", "mesh", "progress", "data"),
+    "RunError": ("exit_code",),
+    "TrainState": ("step", "params", "buffers", "weights", "averaged"),
+    "UserError": ("exit_code",),
+}
+
+
+def test_the_public_names_and_signatures_are_these():
+    assert {re.match(r"\w+", line)[0] for line in SIGNATURES} | {*ATTRIBUTES} == {*jaxtrain.__all__}
+    for line in SIGNATURES:
+        name = line.partition("(")[0]
+        found = inspect.signature(reduce(getattr, name.split("."), jaxtrain)).parameters.values()
+        plain = inspect.Signature([each.replace(annotation=each.empty) for each in found])
+        assert f"{name}{plain}" == line
+    for name, attributes in ATTRIBUTES.items():
+        kind = getattr(jaxtrain, name)
+        assert {*attributes} <= {*dir(kind), *inspect.get_annotations(kind)}
+
+
+def test_the_recipes_import_nothing_else_of_jaxtrain():
+    for path in (tiny.ROOT / "recipes").glob("*.py"):
+        text = path.read_text()
+        assert "from jaxtrain" not in text
+        assert {*re.findall(r"jaxtrain\.(\w+)", text)} <= {*jaxtrain.__all__}
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_word_for_word(tmp_path):
+    page = (tiny.ROOT / "docs/own-models.md").read_text()
+    for name, text in re.findall(r"Save this as `(.*?)`:\n\n```\w+\n(.*?)```", page, re.S):
+        assert len(text.splitlines()) < 40
+        (tmp_path / name).write_text(text)
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    env.pop("XLA_FLAGS")
+    commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.S))
+    done = subprocess.run(
+        ["sh", "-ec", commands], cwd=tmp_path, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(tiny.metric(tmp_path / "runs/mine", "loss")) == 300
+    assert "ccuracy" in (tmp_path / "runs/mine/report.html").read_text(encoding="utf-8")
+    for run in ("mine", "named"):
+        assert tiny.metric(tmp_path / "runs" / run, "eval_accuracy")[-1] > 0.9
