@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtrain.config import Config
 from jaxtrain.errors import UserError
 from jaxtrain.files import local_folder, user_path
-from jaxtrain.imported import describe, find
+from jaxtrain.imported import blamed_on, describe, find
 from jaxtrain.islands.diloco import DilocoStep
 from jaxtrain.islands.lockstep import DemoStep, Int8Step
 from jaxtrain.islands.overlapped import OverlappedStep
@@ -20,11 +20,13 @@ from jaxtrain.models.custom import adopt, construct
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.patterns import select
 from jaxtrain.models.precision import PrecisionConfig
+from jaxtrain.models.vision.base import VisionConfig
 from jaxtrain.objectives import Objective, RelativeObjective
 from jaxtrain.objectives.dpo import DirectPreference, DpoConfig
 from jaxtrain.objectives.lm import LanguageModelling
 from jaxtrain.objectives.plain import Joint, Mean, Plain
 from jaxtrain.optim.groups import build_optimizer
+from jaxtrain.optim.optimizers import AdamWConfig
 from jaxtrain.parallel.disk import Disk
 from jaxtrain.parallel.rules import ISLAND
 from jaxtrain.parallel.shelves import Host
@@ -63,14 +65,14 @@ def build_step(
     Args:
       model: builds the model from `nnx.Rngs`. It is only ever traced, and `lora` is added.
       objective: a function stands for `Mean` of it.
-      optimizer: an Optax transformation at the peak rate. Clipping and the schedule are added.
+      optimizer: an Optax transformation at `optimizer.lr`. Clipping and the schedule are added.
     """
     if config.train.steps is None or getattr(config.model, "vocab_size", 1) is None:
         raise UserError("set train.steps and model.vocab_size, or take the config of an open run")
     execution = check_layout(config, mesh).execution
-    optimizer = optimizer or build_optimizer(config.optimizer)
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise UserError(f"optimizer= must be an Optax transformation; found {describe(optimizer)}")
+    optimizer = _optimizer(config, optimizer)
+    if model and (getattr(config.model, "factory", None) or isinstance(config.model, VisionConfig)):
+        raise UserError("the program gives its own model; set model={family: custom}")
     chosen = _objective(config, objective)
     blueprint = build_blueprint(
         config, mesh, model, optimizer, isinstance(chosen, RelativeObjective)
@@ -100,6 +102,19 @@ def build_step(
     plan = plan_stages(blueprint, pipeline, ranks, config.train, config.data.seq_len)
     fabric = Fabric(mesh, ("data", "fsdp") if pipeline.keep_gathered else ("data",))
     return PipelineStep(loss, update, fabric, seed, plan)
+
+
+def _optimizer(config: Config, given: Any) -> optax.GradientTransformation:
+    section = config.optimizer
+    if given is None and section.name != "custom":
+        return build_optimizer(section)
+    if given is not None and section != AdamWConfig(lr=section.lr, clip_norm=section.clip_norm):
+        raise UserError(
+            "the program gives its own optimizer; of that section, set only lr and clip_norm"
+        )
+    if not isinstance(own := given or build_optimizer(section), optax.GradientTransformation):
+        raise UserError(f"optimizer= must be an Optax transformation; found {describe(own)}")
+    return optax.GradientTransformation(*map(blamed_on("the optimizer"), own))
 
 
 def _objective(config: Config, given: Any) -> Any:

@@ -20,7 +20,12 @@ from jaxtrain.files import user_path
 from jaxtrain.section import Section
 
 _PATH = re.compile(r"([^\x00]+\.py|\w+(\.\w+)*):\w+(\.\w+)*")
+_MISTAKES = (TypeError, ValueError, LookupError, AttributeError, AssertionError, NameError, OSError)
 _LIBRARIES = (str(Path(__file__).parent), str(Path(inspect.__file__).parent), "<")
+
+OF_A_STEP = {"step", "loss", "lr", "grad_norm", "skipped", "tokens", "flops", "tflops", "mfu"}
+OF_A_STEP |= {"step_seconds", "tokens_per_second", "expert_load", "max_load", "dropped_tokens"}
+"""The metrics whose meaning the run relies on, and that no code of the user's may give."""
 
 
 def is_import_path(text: str) -> bool:
@@ -59,7 +64,7 @@ def find(key: str, path: str) -> Any:
             if source.endswith(".py")
             else importlib.import_module(source)
         )
-    except (ImportError, OSError, SyntaxError) as error:
+    except (ImportError, SyntaxError, *_MISTAKES) as error:
         raise UserError(f"{key}={path} cannot be imported: {error}") from None
     for part in name.split("."):
         if not hasattr(found, part):
@@ -95,7 +100,7 @@ def blamed_on(what: str, given: Callable[[], str] = str) -> Iterator[None]:
     """Reports a wrong shape, name or type with the user's own line, and none of JAX's."""
     try:
         yield
-    except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
+    except _MISTAKES as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [
             f

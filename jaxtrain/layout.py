@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
+from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxtrain.config import Config
 from jaxtrain.errors import UserError, either
 from jaxtrain.imported import takes
 from jaxtrain.layers.context import Execution
+from jaxtrain.layers.weights import dotted
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.sparse import Sparse
 from jaxtrain.models.vision.base import VisionConfig
@@ -98,9 +100,7 @@ def check_own_parts(config: Config, mesh: Mesh, blueprint: Blueprint, objective:
             )
         return
     if config.is_decoder:
-        raise UserError(
-            f"the model is not the {family} that the config has; set model={{family: custom}}"
-        )
+        raise UserError(f"the model is not the config's {family}; set model={{family: custom}}")
     named = {name for names in blueprint.names.values() for name in names}
     if mesh.shape["tensor"] > 1 and not named & {"heads", "mlp", "vocab", "expert_mlp"}:
         raise UserError(
@@ -123,6 +123,13 @@ def check_own_parts(config: Config, mesh: Mesh, blueprint: Blueprint, objective:
             f"{in_stages} needs the model's layers in self.blocks, an nnx.List that it gives to "
             "jaxtrain.run_blocks"
         )
+    model = blueprint.model(blueprint.shapes.weights) if in_stages else None
+    for paths in nnx.find_duplicates(model) if in_stages else ():
+        if len({path[:2] if path[0] == "blocks" else () for path in paths}) > 1:
+            raise UserError(
+                f"{in_stages} keeps the blocks apart, and {dotted(paths[0])} is also "
+                f"{dotted(paths[-1])}; give each its own"
+            )
 
 
 def check_stages(config: Config, ranks: int, own_rows: int) -> None:

@@ -17,12 +17,8 @@ def main() -> None:
 
     # Builds the mesh, tokenises the data if need be, and finds where the run folder stands.
     with jaxtrain.open_run(config) as run:
-        step = jaxtrain.build_step(
-            run.config,
-            run.mesh,
-            model=run.config.model.build,  # from nnx.Rngs to a module
-            optimizer=run.config.optimizer.build(),  # any Optax transformation
-        )
+        # Takes a model=, an objective= or an Optax optimizer= in place of the config's.
+        step = jaxtrain.build_step(run.config, run.mesh)
         state = run.state(step)  # restored, or new
         batches = run.batches(step)  # from where the run stands
         hooks = run.hooks(step)  # logging, evaluation, checkpoints; add a jaxtrain.Hook of yours

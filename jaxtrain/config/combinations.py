@@ -48,6 +48,7 @@ def check_other_model(config: "Config") -> None:
         "the planner": config.mesh.auto,
         "precision.scaling=delayed": config.precision.scaling == "delayed",
         "log.peak_tflops": config.log.peak_tflops is not None,
+        "the lora section": config.lora is not None,
         "the sample section": config.sample is not None,
     }
     _refuse(f"model.family={family}", "is not a built-in language model", unused)

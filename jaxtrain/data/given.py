@@ -58,7 +58,8 @@ class Checked:
                 f"{name} gave other arrays for the same indices, so a run could not resume; take "
                 "random numbers from the keys that the loss is given"
             )
-        self.digest = hash_of([self._length, getattr(source, "digest", content)])
+        own = getattr(source, "digest", None)
+        self.digest = hash_of([self._length, own if isinstance(own, str) else content])
 
     def __len__(self) -> int:
         return self._length
@@ -92,7 +93,8 @@ class Checked:
             raise UserError(
                 f"{self.name} gave {describe(x)}; turn it into numbers, or leave it out"
             )
-        narrow = x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
+        native = x.dtype if x.dtype.isnative else x.dtype.newbyteorder()
+        narrow = x.astype(jax.dtypes.canonicalize_dtype(native), copy=False)
         if x.dtype.kind in "iu" and narrow.dtype != x.dtype and (narrow != x).any():
             raise UserError(f"{self.name} has the number {x[narrow != x][0]}, beyond JAX's 32 bits")
         return narrow

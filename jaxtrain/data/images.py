@@ -183,7 +183,7 @@ def _read(path: Path, shape: Shape | None) -> np.ndarray:
 
 
 def _fitted(image: Image.Image, shape: Shape) -> np.ndarray:
-    """Scaled until it covers `shape`, and cropped about its centre. What is transparent is black."""
+    """Scaled to cover `shape`, and cropped about its centre. What is transparent is black."""
     if image.mode == "F":
         raise ValueError("its pixels are floats, whose range is not known")
     if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8.

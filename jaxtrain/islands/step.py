@@ -16,7 +16,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.layers.history import is_history
-from jaxtrain.objectives import Terms
+from jaxtrain.objectives import Terms, minimised
 from jaxtrain.parallel.rules import ISLAND
 from jaxtrain.stages.fabric import Fabric, Like, Program, shaped_as, specs_of
 from jaxtrain.train.gradients import Loss
@@ -42,7 +42,7 @@ class Report(NamedTuple):
         return terms, jax.tree.map(partial(jnp.sum, axis=0), self.sums)
 
     def is_finite(self) -> jax.Array:
-        return jnp.isfinite(jnp.stack([self.norm, *self.terms.values()])).all()
+        return jnp.isfinite(jnp.stack([self.norm, *minimised(self.terms)])).all()
 
 
 class IslandStep(WholeStep):

@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxtrain.layers.streams import RANDOM
 from jaxtrain.parallel.rules import Names
 from jaxtrain.precision.packed import cast
 
@@ -45,7 +46,7 @@ def names_of(variable: nnx.Variable) -> Names:
 def named_weights(module: nnx.Module) -> dict[str, nnx.Variable]:
     """By path, such as "blocks.0.attention.q.kernel". A bare array is there as it is."""
     flat = nnx.to_flat_state(nnx.state(module))
-    return {dotted(path): each for path, each in flat if not isinstance(each, nnx.RngState)}
+    return {dotted(path): each for path, each in flat if not isinstance(each, RANDOM)}
 
 
 def dotted(path: tuple) -> str:

@@ -52,11 +52,13 @@ def adopt(model: nnx.Module, dtype: str) -> None:
     """Ties its dropout to the examples, and gives `dtype` to the layers that have none."""
     modules: list[Any] = [module for _, module in nnx.iter_modules(model)]
     for module in modules:
-        if isinstance(module, nnx.Dropout):
-            RowDropout.adopt(module)
         for name, value in list(vars(module).items()):
             if isinstance(value, jax.core.Tracer):  # Flax would take this array for a constant.
                 setattr(module, name, nnx.data(value))
+            elif isinstance(value, nnx.Rngs | nnx.RngStream):  # So that no two blocks share one.
+                setattr(module, name, nnx.clone(value))
+        if isinstance(module, nnx.Dropout):
+            RowDropout.adopt(module)
     if dtype == "float32":
         return
     if not any(hasattr(module, "dtype") for module in modules):

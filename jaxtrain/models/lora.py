@@ -11,7 +11,6 @@ from pydantic import Field, model_validator
 from jaxtrain.errors import UserError
 from jaxtrain.layers.linear import Linear, LowRank
 from jaxtrain.layers.moe import Kernels
-from jaxtrain.layers.vocabulary import Vocabulary
 from jaxtrain.layers.weights import dotted, names_of
 from jaxtrain.models.patterns import select
 from jaxtrain.section import Count, Positive, Section, Several, Text, derived
@@ -47,12 +46,10 @@ class LoraConfig(Section):
             dotted(path): m for path, m in modules if isinstance(m, Linear | Kernels)
         }
         shapes = {path: (m.kernel.shape, names_of(m.kernel)) for path, m in layers.items()}
-        if not layers:
-            raise UserError("lora adapts the built-in linear layers, and the model has none")
-        if isinstance(head := getattr(model, "output", None), Vocabulary):
+        if (head := getattr(model, "output", None)) is not None:
             layers["output"] = head
             shapes["output"] = (head.table.shape[::-1], names_of(head.table)[::-1])
-        elif "output" in self.targets and head is None:
+        elif "output" in self.targets:
             raise UserError(
                 "lora.targets has output, which is tied to the embedding and could not be merged; "
                 "set model.tie_embeddings=false, or leave it out"

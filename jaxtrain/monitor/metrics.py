@@ -70,7 +70,10 @@ class MetricsFile:
 
 def _line(row: Row) -> str:
     """JSON has no NaN or infinity, so they are written as null."""
-    finite = {
-        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
-    }
-    return json.dumps(finite) + "\n"
+    return json.dumps({key: _finite(value) for key, value in row.items()}) + "\n"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_finite, value)]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

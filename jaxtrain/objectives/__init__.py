@@ -10,6 +10,13 @@ Terms = dict[str, jax.Array]
 A term that is only to be reported has no gradient.
 """
 
+MINIMISED = ("loss", "z_loss", "balance_loss", "router_z_loss")
+
+
+def minimised(terms: Terms) -> list[jax.Array]:
+    """Without those that are only reported."""
+    return [terms[name] for name in MINIMISED if name in terms]
+
 
 class Objective(Protocol):
     """Each term is a sum over the batch, divided once by a count that the batch alone gives.

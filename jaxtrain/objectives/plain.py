@@ -9,12 +9,11 @@ import jax.numpy as jnp
 
 from jaxtrain.batch import PADDING, Examples, TextBatch
 from jaxtrain.errors import UserError
-from jaxtrain.imported import blamed_on, describe, takes
+from jaxtrain.imported import OF_A_STEP, blamed_on, describe, takes
 from jaxtrain.models.head import Head
-from jaxtrain.objectives import Terms
+from jaxtrain.objectives import MINIMISED, Terms
 
-_TAKEN = {"step", "lr", "grad_norm", "skipped", "tokens", "examples", "flops", "tflops", "mfu"}
-_TAKEN |= {"step_seconds", "tokens_per_second", "average_loss"}
+_TAKEN = {*OF_A_STEP, *MINIMISED, "count", "average_loss"} - {"loss"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,8 @@ class Mean:
       loss: `loss(model, batch)` gives a value for each example, `[rows, ...]`, or a dict of such
         under "loss" and the names of further metrics. If it has a parameter `keys`, that gets a
         random key for each example.
-      weights: `weights(batch)` gives each value's weight, such as a mask of tokens.
+      weights: `weights(batch)` gives each value's weight, such as a mask. For text it is by
+        default `batch.weights`.
     """
 
     loss: Callable[..., Any]
@@ -50,12 +50,10 @@ class Joint:
 class Plain:
     """Calls either, and checks what they give."""
 
-    unit = "examples"
+    unit = "count"
 
     def __init__(self, given: Mean | Joint) -> None:
         self.given = given
-        if isinstance(given, Mean) and given.weights:
-            self.unit = "weight"
 
     def denominators(self, batch: Any) -> Terms:
         return {"loss": self._weights(batch).sum()}
@@ -93,7 +91,8 @@ class Plain:
     def _weights(self, batch: Any) -> jax.Array:
         real = is_real(batch).astype(jnp.float32)
         if not (function := getattr(self.given, "weights", None)):
-            return real
+            is_text = isinstance(batch, TextBatch) and isinstance(self.given, Mean)
+            return batch.weights if is_text else real
         with blamed_on(_name(function), lambda: f" on {describe(data_of(batch))}"):
             weights = function(data_of(batch))
         _check_rows(f"{_name(function)} must give a weight", weights, len(real))

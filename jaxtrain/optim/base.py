@@ -9,17 +9,26 @@ from pydantic import ConfigDict, Field
 
 from jaxtrain.section import BelowOne, NonNegative, Positive, Section, Several, Text
 
-_NO_MAP = {"table", "embedding", "convolution"}
+_VECTORS = {"bias", "scale"}
+"""They may have several axes, as when they are by head."""
+_NO_MAP = {"table", "embedding", "convolution", *_VECTORS}
 
 
 def is_decayed(params: Any) -> Any:
     """Weight decay applies to matrices, and never to norms' scales or to biases."""
-    return jax.tree.map(lambda p: p.ndim >= 2, params)
+    return jax.tree.map_with_path(
+        lambda path, weight: weight.ndim >= 2 and _name(path).split(".")[-1] not in _VECTORS, params
+    )
 
 
 def is_linear_map(path: str, weight: Any) -> bool:
-    """A layer's matrix, or a stack of them: no vector, table of tokens or convolution."""
-    return weight.ndim >= 2 and _NO_MAP.isdisjoint(path.split("."))
+    """A layer's matrix, or the experts' stack of them: no vector, table or convolution."""
+    parts = path.split(".")
+    return weight.ndim == 2 + ("experts" in parts and weight.ndim > 2) and _NO_MAP.isdisjoint(parts)
+
+
+def _name(path: tuple) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 class Group(Section):
@@ -67,8 +76,7 @@ class MatrixConfig(AdamLikeConfig):
 
     def direction(self) -> optax.GradientTransformation:
         def label(path: tuple, weight: Any) -> str:
-            name = jax.tree_util.keystr(path, simple=True, separator=".")
-            return "matrices" if is_linear_map(name, weight) else "others"
+            return "matrices" if is_linear_map(_name(path), weight) else "others"
 
         rules = {"matrices": self.for_matrices(), "others": super().direction()}
         return optax.partition(rules, partial(jax.tree.map_with_path, label))

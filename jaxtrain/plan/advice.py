@@ -26,7 +26,7 @@ def advise(search: Search, best: Estimate) -> Iterator[str]:
     if (narrow := config.precision.matmul) and not getattr(gpu.tflops, narrow):
         yield f"this GPU only emulates precision.matmul={narrow}, which is slower; use null"
     if work.attending and config.train.dtype != "float32":
-        yield from _on_heads(search)
+        yield from _on_heads(search, best)
 
     sizes = {"model.dim": (model.dim, 1), "data.seq_len": (config.data.seq_len, grid.context)}
     if model.has_dense_layer() and model.mlp_dim:
@@ -52,15 +52,17 @@ def advise(search: Search, best: Estimate) -> Iterator[str]:
         )
 
 
-def _on_heads(search: Search) -> Iterator[str]:
+def _on_heads(search: Search, best: Estimate) -> Iterator[str]:
     model, is_hopper = search.work.config.decoder, search.cluster.gpu.target.is_hopper
     if search.work.config.train.attention != "auto":
         return
-    if search.attention != "mosaic" and (is_hopper or search.attention != "cudnn"):
+    choice = best.choice
+    backend = search.attention(choice.grid, search.work.tokens(choice), choice.context_strategy)
+    if backend != "mosaic" and (is_hopper or backend != "cudnn"):
         served = [dim for dim, value_dim in TILINGS if dim == value_dim]
         if model.head_dims() not in TILINGS:
             nearest = min(served, key=lambda dim: (abs(dim - model.head_dim), -dim))
             yield (
-                f"model.head_dim={model.head_dim} gets {search.attention} attention, and the "
+                f"model.head_dim={model.head_dim} gets {backend} attention, and the "
                 f"fastest kernels serve {either(served)}; use {nearest}"
             )

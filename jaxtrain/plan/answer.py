@@ -30,10 +30,11 @@ def plan(
     with uncollected():
         search = Search(Workload(config), cluster, gpus)
     found = find_plans(search, proofs)
-    given = with_overrides(read_tree(CONFIGS.locate(name), CONFIGS), overrides)
+    tree = read_tree(CONFIGS.locate(name), CONFIGS)
+    given = auto.keys_in(tree) | auto.keys_in(with_overrides(tree, overrides))
 
     def describe(estimate: Estimate, proof: Proof | None) -> dict[str, Any]:
-        resets = auto.keys_in(given).difference(auto.held_keys(config))
+        resets = given.difference(auto.held_keys(config))
         return {"overrides": estimate.choice.overrides(resets)} | _figures(search, estimate, proof)
 
     answer = {

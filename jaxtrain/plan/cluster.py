@@ -85,14 +85,17 @@ class Cluster(Section):
                 )
         return self
 
-    def check_size(self, gpus: int) -> None:
-        last, each = self.links[-1], self.host.gpus
+    def check_links(self, gpus: int) -> None:
+        last = self.links[-1]
         if last.gpus and gpus > last.gpus:
             raise UserError(
                 f"the cluster's last link, {last.name}, joins only {last.gpus} of the {gpus} GPUs; "
                 "add the link between hosts to its links"
             )
-        if gpus > each and gpus % each:
+
+    def check_size(self, gpus: int) -> None:
+        self.check_links(gpus)
+        if gpus > (each := self.host.gpus) and gpus % each:
             raise UserError(
                 f"{gpus} GPUs are no whole number of hosts of {each}; use "
                 f"{gpus - gpus % each} or {gpus + -gpus % each}"

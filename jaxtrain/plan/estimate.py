@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxtrain.config.schema import amend
 from jaxtrain.pipeline.config import PipelineConfig
-from jaxtrain.pipeline.plan import build_schedule, split_stages
+from jaxtrain.pipeline.plan import build_schedule, check_pipeline, split_stages
 from jaxtrain.pipeline.schedule import Schedule
 from jaxtrain.pipeline.schedules.request import Request
 from jaxtrain.pipeline.simulate import Cost, simulate
@@ -121,6 +121,7 @@ class Estimator:
         return self.speed.first(choice), self.speed.layer(choice), self.speed.last(choice)
 
     def _stages_of(self, config: PipelineConfig, ranks: int, remat: str, count: int) -> tuple:
+        check_pipeline(config, ranks, count, self.work.layers)
         layers, flops = split_stages(config, ranks, *self.work.part_costs(remat, count))
         if not (config.actions or config.schedule in ("gpipe", "breadth_first")):
             count = min(count, 2 * ranks)

@@ -62,6 +62,9 @@ def measure_cluster() -> Tree:
         result = jnp.bfloat16 if name == "fp8" else x.dtype
         product = jax.jit(lambda a, result=result: jnp.dot(a, a.T, preferred_element_type=result))
         rates[name] = _rounded(2 * side**3 / _seconds(product, x) / 1e12)
+    for name, rate in (published := tree["gpu"]["tflops"]).items():
+        if name not in rates:  # A microscaling format keeps its ratio to FP8.
+            rates[name] = _rounded(rate * rates["fp8"] / published["fp8"])
     x, on_host = jnp.ones(4 * size, jnp.uint8), np.ones(size, np.uint8)
     tree["gpu"] |= {
         "tflops": rates,

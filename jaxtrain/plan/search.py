@@ -7,13 +7,13 @@ most hopeful, and replaces it with one that is truer or with those that need les
 import heapq
 import math
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import jax
 
-from jaxtrain.config import Config
 from jaxtrain.errors import UserError
+from jaxtrain.parallel.rules import ISLAND
 from jaxtrain.plan.choice import Choice, Grid
 from jaxtrain.plan.cluster import Cluster
 from jaxtrain.plan.estimate import Estimate, Estimator
@@ -27,7 +27,8 @@ from kernels_pallas.attention import resolve_backend
 MARGIN = 1.05
 """By which an estimate of memory is raised before it is held against the device's."""
 _HOST_SHARE = 0.8
-_MOST_GPUS = 2**15
+_TRIES = 20
+"""Of layouts that fit, before the keys that are held are taken to allow none."""
 
 
 class Search:
@@ -41,10 +42,8 @@ class Search:
             raise UserError(f"islands.count={islands} does not divide the {gpus} device(s)")
         processes = processes or math.ceil(gpus / cluster.host.gpus)
         self.space = Space(work, cluster, gpus // islands, processes)
-        self.attention = self._attention(config)
-        """The back end that a device would use, if the model has any attention."""
-        speed = Speed(work, Hardware(cluster), self.attention in ("mosaic", "cudnn"))
-        self.estimate = Estimator(work, speed)
+        self._is_mosaic = self.attention(Grid(), config.data.seq_len, "auto") == "mosaic"
+        self.estimate = Estimator(work, Speed(work, Hardware(cluster), self._is_fused))
 
     def ranked(self, margin: float = MARGIN) -> Iterator[Estimate]:
         room, space, estimate = self.cluster.gpu.usable_bytes / margin, self.space, self.estimate
@@ -78,8 +77,8 @@ class Search:
         """Whether `ranked` would give anything."""
         room, space = self.cluster.gpu.usable_bytes / margin, self.space
         choices = (c for grid in self._roomy_grids(room) for c in space.choices(grid))
-        is_likely = any(self._may_fit(space.thriftiest(choice), room) for choice in choices)
-        return is_likely and any(self.ranked(margin))
+        fitting = (choice for choice in choices if self._may_fit(space.thriftiest(choice), room))
+        return any(map(space.checked, islice(fitting, _TRIES))) and any(self.ranked(margin))
 
     def has_layout(self) -> bool:
         """Whether any would pass a run's checks, memory aside."""
@@ -110,6 +109,8 @@ class Search:
         rank = self.estimate.sketched_rank(choice)
         if not self._may_fit(choice, room) or host_bytes(self.work, choice, rank) > on_host:
             return None
+        if self.space.holds_keys and not self.space.checked(choice):
+            return None
         try:
             found = self.estimate(choice)
         except UserError as error:
@@ -117,23 +118,34 @@ class Search:
             return None
         return found if found.peak <= room and found.host <= on_host else None
 
-    def _attention(self, config: Config) -> str | None:
-        with jax.sharding.use_abstract_mesh(self.space.mesh(Grid())):
-            rows, length = config.islands.count if config.islands else 1, config.data.seq_len
-            calls = config.decoder.attention_calls(rows, length, config.train.dtype, "")
-            try:
-                return resolve_backend(config.train.attention, calls[0]) if calls else None
-            except ValueError as error:
-                raise UserError(f"train.attention: {error}; use auto") from None
+    def attention(self, grid: Grid, tokens: int, strategy: str) -> str | None:
+        """The back end for a microbatch of so many `Workload.tokens`, if there is any attention."""
+        config, mesh = self.work.config, self.space.mesh(grid)
+        if config.train.attention != "auto":
+            return config.train.attention
+        rows = tokens * grid.shards("batch") // config.data.seq_len * mesh.shape.get(ISLAND, 1)
+        with jax.sharding.use_abstract_mesh(mesh):
+            strategy = config.decoder.strategy("auto", "auto") if strategy == "auto" else strategy
+            calls = config.decoder.attention_calls(
+                rows, config.data.seq_len, config.train.dtype, strategy
+            )
+            return resolve_backend("auto", calls[0]) if calls else None
+
+    def _is_fused(self, grid: Grid, tokens: int, strategy: str) -> bool:
+        """Our kernel serves a model under every layout or under none, and cuDNN under some."""
+        if self._is_mosaic or not self.cluster.gpu.target.is_nvidia:
+            return self._is_mosaic
+        return self.attention(grid, tokens, strategy) in ("cudnn", None)
 
 
 def fewest_gpus(work: Workload, cluster: Cluster, margin: float = MARGIN) -> int | None:
-    """On which some layout fits, in whole hosts beyond the first."""
+    """On which some layout fits: in whole hosts beyond the first, and in round counts beyond 64."""
     each, islands = cluster.host.gpus, work.config.islands.count if work.config.islands else 1
-    most = min(cluster.links[-1].gpus or _MOST_GPUS, _MOST_GPUS)
+    hosts = sorted({*range(1, 65), *(odd << shift for odd in (1, 3, 5, 7) for shift in range(10))})
     weights = work.share("layer", Grid()).stored * work.layers
-    for gpus in (*range(1, each), *range(each, most + 1, each)):
-        is_possible = gpus % islands == 0 and gpus * cluster.gpu.usable_bytes > weights
-        if is_possible and Search(work, cluster, gpus).has_room(margin):
+    for gpus in (*range(1, each), *(n * each for n in hosts)):
+        is_possible = gpus % islands == 0 and gpus <= (cluster.links[-1].gpus or gpus)
+        is_enough = is_possible and gpus * cluster.gpu.usable_bytes > weights
+        if is_enough and Search(work, cluster, gpus).has_room(margin):
             return gpus
     return None

@@ -12,7 +12,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from jaxtrain.config import Config
 from jaxtrain.config.auto import held_keys
 from jaxtrain.errors import UserError
-from jaxtrain.layout import Layout, check_abstract_layout
+from jaxtrain.layout import Layout, check_abstract_layout, is_pipelined
 from jaxtrain.parallel.mesh import AXES
 from jaxtrain.parallel.rules import FOLDED, ISLAND
 from jaxtrain.parallel.spans import Spans
@@ -41,14 +41,14 @@ class Space:
         self._config, self._devices = work.config, devices
         self._held = {name.split(".")[1]: value for name, value in held_keys(work.config).items()}
         self._is_one_program = bool(work.config.islands) or not work.has_backward
+        self.holds_keys = bool(self._held)
         self.obstacle = ""
         """Why the first layout that was refused was."""
 
     def grids(self) -> Iterator[Grid]:
         """Those that split the batch and the chief sizes evenly."""
         work, model, devices = self._work, self._config.decoder, self._devices
-        in_stages = self._held.keys() & {"schedule", "keep_gathered", "stages_per_rank", "actions"}
-        ranks = range(1 + bool(in_stages), min(model.layers, _MOST_RANKS) + 1)
+        ranks = range(1 + is_pipelined(self._config, 1), min(model.layers, _MOST_RANKS) + 1)
         widest = max(self._cluster.links[0].gpus or devices, self._cluster.host.gpus)
         options = {
             "pipeline": [1] if self._is_one_program else ranks,
@@ -97,7 +97,7 @@ class Space:
             kept = self._options("keep_gathered", (False, True)[: 1 + (grid.fsdp > 1)])
             pipelines = [(*schedule, keeps) for schedule in self._schedules(grid) for keeps in kept]
             zeros, counts = zeros[:1], [n for n in counts if n >= grid.pipeline] or counts[-1:]
-        elif self._held.keys() & {"schedule", "keep_gathered"}:
+        elif is_pipelined(self._config, 1):
             held = self._config.pipeline
             pipelines = [(held.schedule, held.stages_per_rank, held.keep_gathered)]
         savers: dict[str, Any] = {
@@ -153,6 +153,8 @@ class Space:
 
     def _is_apt(self, grid: Grid) -> bool:
         """In a pipeline, FSDP takes no devices, or those of a link, or all that it can."""
+        if self._held.get("zero") and grid.data == 1:
+            return False
         if 1 in (grid.pipeline, grid.fsdp) or self._held.keys() & {"data", "fsdp"}:
             return True
         inner, room = (

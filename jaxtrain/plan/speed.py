@@ -1,6 +1,7 @@
 """The seconds that a microbatch takes in each part of the model, and that a step's end takes."""
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -38,10 +39,10 @@ def exposed(transfer: float, work: float) -> float:
 
 
 class Speed:
-    def __init__(self, work: Workload, machine: Hardware, has_kernel: bool) -> None:
-        """`has_kernel` says whether attention is fused on this device."""
+    def __init__(self, work: Workload, machine: Hardware, is_fused: Callable[..., bool]) -> None:
+        """`is_fused` says whether attention has a kernel, from a grid, tokens and a strategy."""
         self._work, self._machine, self._dtype = work, machine, work.config.train.dtype
-        self._attention = hardware.ATTENTION if has_kernel else hardware.UNFUSED_ATTENTION
+        self._is_fused = is_fused
         self._compute, self._travel = cache(self._compute_of), cache(self._travel_of)
 
     def layer(self, choice: Choice) -> Seconds:
@@ -155,7 +156,9 @@ class Speed:
                 is_last = weight.names[-2] in ("mlp", "expert_mlp") and weight.module != "adapter"
                 last += count * one.forward * is_last
         flops = work.mixing_flops * tokens / grid.tensor
-        mixing = machine.compute(flops, self._dtype, self._attention)
+        is_fused = self._is_fused(grid, tokens, strategy)
+        share = hardware.ATTENTION if is_fused else hardware.UNFUSED_ATTENTION
+        mixing = machine.compute(flops, self._dtype, share)
         # Each matmul's input is written and its output read. Rounding them takes as much again.
         touched = (w.inputs + w.outputs + 4 * (w.stream + w.routed)) * tokens * work.width
         touched *= 2 if work.config.precision.matmul else 1

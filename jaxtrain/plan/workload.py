@@ -43,7 +43,7 @@ class Weight(NamedTuple):
 
     def local(self, grid: Grid) -> tuple[int, ...]:
         """Its shape on a device, once it is gathered."""
-        pairs = zip(self.shape, (*self.names, *[None] * len(self.shape)), strict=False)
+        pairs = zip(self.shape, self.names, strict=False)
         return tuple(-(-size // grid.shards(None if n in GATHERED else n)) for size, n in pairs)
 
 
@@ -192,8 +192,9 @@ def _weights(blueprint: Blueprint, model: Any) -> dict[str, Weight]:
             layer = layer[int(part)] if part.isdecimal() else getattr(layer, part)
         module = "adapter" if "adapter" in parts else ".".join(parts[2:-2])
         is_narrow, shape = getattr(layer, "recipe", None) is not None, tuple(like.shape)
-        names = blueprint.names[name]
-        if not name.endswith((".kernel", ".table", ".a", ".b")):  # It is in no matmul.
+        names = (*blueprint.names[name], *[None] * len(shape))[: len(shape)]
+        is_matrix = len(shape) == 2 + ("experts" in names)
+        if not (is_matrix and name.endswith((".kernel", ".table", ".a", ".b"))):  # In no matmul.
             shape = (math.prod(shape),)
         is_trained = name in shapes.params
         return Weight(module, shape, names, is_trained, is_narrow, stored[name], moments[name])

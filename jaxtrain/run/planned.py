@@ -11,6 +11,7 @@ import jax
 from jaxtrain.config import Config, auto
 from jaxtrain.config.load import validate
 from jaxtrain.errors import DoesNotFit, UserError
+from jaxtrain.islands.step import IslandStep
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.parallel.hosts import from_primary, together
 from jaxtrain.parallel.shelves import ShelvedShape, is_on_devices
@@ -18,11 +19,11 @@ from jaxtrain.plan import present
 from jaxtrain.plan.choice import Choice, Grid
 from jaxtrain.plan.cluster import Cluster, load_cluster
 from jaxtrain.plan.compiling import compile_step
-from jaxtrain.plan.search import Search, fewest_gpus
+from jaxtrain.plan.search import MARGIN, Search, fewest_gpus
 from jaxtrain.plan.workload import Workload
 from jaxtrain.run.refit import full_devices, remaining_islands
 from jaxtrain.stages.step import StagedStep
-from jaxtrain.train.step import Step, WholeStep
+from jaxtrain.train.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -32,23 +33,22 @@ _DOUBT = 1.3
 
 def planned(config: Config) -> Config:
     """With the fastest layout that is estimated to fit. All processes call it."""
-    has_shrunk = full_devices() > jax.device_count()
-    if has_shrunk:  # The microbatches were counted for more devices.
-        kept = auto.held_keys(config).keys() - {
-            "train.microbatches" * (not config.pipeline.actions)
-        }
-        config = _left_to_planner(remaining_islands(config), kept)
+    if _has_shrunk():  # The microbatches were counted for more devices.
+        freed = () if config.pipeline.actions else ("train.microbatches",)
+        config = _left_to_planner(remaining_islands(config), auto.held_keys(config).keys() - freed)
 
-    def choose() -> Any:
+    def choose() -> Choice | str:
         cluster = load_cluster(name) if (name := config.mesh.cluster) else present.guess_cluster()
+        cluster.check_links(jax.device_count())
         search = _search(config, cluster)
-        if best := next(search.ranked(), None):
-            log.info("Planned %s, for an estimated %.2f GiB", best.choice, best.peak / 2**30)
-            return best.choice
-        raise (DoesNotFit if has_shrunk else UserError)(f"mesh=auto: {_why_none(search)}")
+        if not (best := next(search.ranked(), None)):
+            return _why_none(search)
+        log.info("Planned %s, for an estimated %.2f GiB", best.choice, best.peak / 2**30)
+        return best.choice
 
-    grid, *others = from_primary(choose)
-    return Choice(Grid(*grid), *others).applied(config)
+    if isinstance(chosen := from_primary(choose), str):
+        raise _refusal(f"mesh=auto: {chosen}")
+    return Choice(Grid(*chosen[0]), *chosen[1:]).applied(config)
 
 
 def check_fit(config: Config, step: Step, batch: Any) -> None:
@@ -56,17 +56,26 @@ def check_fit(config: Config, step: Step, batch: Any) -> None:
     if (limit := from_primary(present.device_limit)) is None:
         return
     needed, source = _state_bytes(step), "its weights and optimizer state alone take"
-    work = _workload(config, step)
-    if needed <= limit and _can_compile(step):
-        if from_primary(lambda: _estimate(work) * _DOUBT if work else needed * 4) <= limit:
-            return
+    estimated = from_primary(lambda: _estimate(config, step))
+    if needed <= limit < (estimated * _DOUBT if estimated else needed * 4) and _can_compile(step):
         peaks = together(lambda: compile_step(step, batch, {}).peaks)
         needed, source = from_primary(lambda: max(peaks)), "its compiled step takes"
     if needed > limit:
-        raise UserError(
+        advice = "Raise train.microbatches, set train.remat=full, or shard over more devices"
+        if estimated:
+            advice = from_primary(lambda: _what_would_fit(config, max(MARGIN, needed / estimated)))
+        raise _refusal(
             f"this run cannot fit: {source} {needed / 2**30:.3g} GiB on a device, which has "
-            f"{limit / 2**30:.3g} GiB. {from_primary(lambda: _what_would_fit(config, work))}"
+            f"{limit / 2**30:.3g} GiB. {advice}"
         )
+
+
+def _has_shrunk() -> bool:
+    return full_devices() > jax.device_count()
+
+
+def _refusal(message: str) -> UserError:
+    return DoesNotFit(message) if _has_shrunk() else UserError(message)
 
 
 def _left_to_planner(config: Config, kept: Any = ()) -> Config:
@@ -78,49 +87,41 @@ def _search(config: Config, cluster: Cluster) -> Search:
     return Search(Workload(config), cluster, jax.device_count(), jax.process_count())
 
 
-def _why_none(search: Search) -> str:
+def _why_none(search: Search, margin: float = MARGIN) -> str:
     if not search.has_layout():
         return search.why_no_layout()
     reason = f"no layout fits the memory of these {search.gpus} device(s)"
     if search.cluster.gpu.target.platform == "cpu":
         return f"{reason}; stream the state with memory.stream=disk, or see jaxtrain plan for GPUs"
-    fewest = fewest_gpus(search.work, search.cluster)
+    fewest = fewest_gpus(search.work, search.cluster, margin)
     return f"{reason}; " + f"use {fewest} of them, or " * bool(fewest) + "set memory.stream=host"
 
 
-def _what_would_fit(config: Config, work: Workload | None) -> str:
-    if work is None:
-        return "Raise train.microbatches, set train.remat=full, or shard over more devices"
+def _what_would_fit(config: Config, margin: float) -> str:
     search = _search(_left_to_planner(config), present.guess_cluster())
-    for best in search.ranked():
-        if best.choice != _choice(config):
-            resets = auto.keys_in(config.model_dump(exclude_defaults=True))
-            overrides = shlex.join(best.choice.overrides(resets))
-            return f"With an estimated {best.peak / 2**30:.3g} GiB, this would: {overrides}"
-    return _why_none(search).capitalize()
+    if not (best := next(search.ranked(margin), None)):
+        reason = _why_none(search, margin)
+        return reason[0].upper() + reason[1:]
+    overrides = best.choice.overrides(auto.keys_in(config.model_dump(exclude_defaults=True)))
+    return f"With an estimated {best.peak / 2**30:.3g} GiB, this would: {shlex.join(overrides)}"
 
 
-def _workload(config: Config, step: Step) -> Workload | None:
+def _estimate(config: Config, step: Step) -> float | None:
     """None for what the planner does not cover."""
-    blueprint = step.blueprint
-    is_known = config.memory.stream == "none" and blueprint.kind is Decoder
-    return Workload(config, blueprint) if is_known else None
-
-
-def _choice(config: Config) -> Choice:
-    return Choice.of(config, jax.device_count() // (config.islands.count if config.islands else 1))
-
-
-def _estimate(work: Workload) -> float:
-    search = Search(work, present.guess_cluster(), jax.device_count(), jax.process_count())
-    return search.estimate(_choice(work.config)).peak
+    if not (
+        config.is_decoder and step.blueprint.kind is Decoder and config.memory.stream == "none"
+    ):
+        return None
+    devices, work = jax.device_count(), Workload(config, step.blueprint)
+    choice = Choice.of(config, devices // (config.islands.count if config.islands else 1))
+    return Search(work, present.guess_cluster(), devices).estimate(choice).peak
 
 
 def _can_compile(step: Step) -> bool:
-    """A process cannot compile another's stage."""
-    return isinstance(step, WholeStep) or (
-        isinstance(step, StagedStep) and jax.process_count() == 1
-    )
+    """A process cannot compile another's stage, and the islands' programs need their arrays."""
+    if isinstance(step, StagedStep):
+        return jax.process_count() == 1
+    return not isinstance(step, IslandStep)
 
 
 def _state_bytes(step: Step) -> int:

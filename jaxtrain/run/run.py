@@ -209,8 +209,8 @@ class Run:
             folder.mkdir()
             if isinstance(self._corpus, Corpus):
                 self._corpus.save_tokenizer(folder)
-            elif classes := getattr(self.data, "classes", None):
-                write_json(folder / "classes.json", {"classes": [*map(str, classes)]})
+            elif self.config.data.source == "images":
+                write_json(folder / "classes.json", {"classes": self.data.classes})
             if self.config.is_decoder:
                 write_settings(folder, self.config.decoder, self._corpus.tokenizer, dtype)
             if source:

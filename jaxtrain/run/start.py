@@ -87,6 +87,14 @@ class Start:
                 changing = read_adapted(checkpoint, checkpoint.read, changing)
                 constants = together(lambda: read_constants(self._store, fixed))
         state = TrainState(**changing, **constants)
+        stored = {
+            name.removeprefix("params/") for name in checkpoint.cuts if name.startswith("params/")
+        }
+        if lost := sorted(stored - state.params.keys()):
+            raise UserError(
+                f"the checkpoint of step {step} has the weight {lost[0]}, and the model has not; "
+                "change the model back, or set another run.dir"
+            )
         if isinstance(trainer, IslandStep) and trainer.count > stored_islands(checkpoint):
             return trainer.welcome(state, stored_islands(checkpoint))
         return state

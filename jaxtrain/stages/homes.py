@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxtrain.layers.weights import named_weights, narrowed
-from jaxtrain.models.decoder import drawing_apart
+from jaxtrain.models.decoder import Decoder, drawing_apart
 from jaxtrain.parallel.rules import axes_in, constrain_like
 from jaxtrain.stages.chain import Link
 from jaxtrain.stages.fabric import (
@@ -147,10 +147,12 @@ class Homes:
         return fabric.send(weight, rank)
 
     def _as_lent(self, dtype: str) -> dict[str, Like]:
-        """The blocks' matrices are cast once a step, and nothing is split across lanes."""
+        """A decoder's matrices are cast once a step, and nothing is split across lanes."""
         blueprint, fabric = self._blueprint, self._fabric
 
         def cast(weights: Params) -> Params:
+            if not issubclass(blueprint.kind, Decoder):
+                return weights
             narrow = named_weights(narrowed(blueprint.model(weights), dtype))
             return weights | {
                 k: v.get_value() for k, v in narrow.items() if k.startswith("blocks.")

@@ -61,7 +61,7 @@ def middle_part(
         loss.blueprint.shapes.weights | weights, keys, first - layers.start
     )
     with running(in_turn, loss.execution):
-        return loss.through([model.blocks[at] for at in layers], x, given)
+        return loss.through([model.blocks[at] for at in layers], x, given, apart=True)
 
 
 def last_part(loss: PlainLoss, weights: Params, batch: Any, keys: Any, x: jax.Array) -> Terms:

@@ -79,12 +79,17 @@ def execute_blocks(
             tallies.append(tally)
         else:
             starts = range(first, first + period * repeats, period)
-            turns = ([narrowed(blocks[s + i], hidden.dtype) for i in range(period)] for s in starts)
+            turns = ([_narrowed(blocks[s + i], hidden) for i in range(period)] for s in starts)
             stacked = jax.tree.map(lambda *weights: jnp.stack(weights), *turns)
             hidden, by_turn = jax.lax.scan(body, hidden, (stacked, jnp.array(starts)))
             for turn in range(repeats):
                 tallies += jax.tree.map(itemgetter(turn), by_turn)
     return hidden, tallies
+
+
+def _narrowed(block: nnx.Module, hidden: jax.Array) -> Any:
+    """A user's layer may multiply in another dtype than its input's."""
+    return narrowed(block, hidden.dtype) if isinstance(block, Block) else block
 
 
 def _cycles(blocks: Sequence[nnx.Module], scan: bool) -> Iterator[tuple[int, int, int]]:

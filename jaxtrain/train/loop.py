@@ -13,7 +13,7 @@ import numpy as np
 from jaxtrain.activity import EVALUATING, TRAINING, activity
 from jaxtrain.checkpoint.part import Progress
 from jaxtrain.errors import UserError
-from jaxtrain.imported import describe
+from jaxtrain.imported import OF_A_STEP, describe
 from jaxtrain.monitor.metrics import Row
 from jaxtrain.objectives import Terms
 from jaxtrain.train.state import TrainState
@@ -97,17 +97,26 @@ class _Ledger:
     def call(self, visit: Callable[[TrainState, Progress], Row | None], state: TrainState) -> None:
         with activity.doing(EVALUATING):
             row = visit(state, self.progress)
-        if not (row is None or isinstance(row, dict)):
-            name = getattr(visit, "__qualname__", "a hook")
-            raise UserError(f"{name} must give a dict of metrics, or None; it gave {describe(row)}")
-        if row:
-            self._publish(_on_host(row))
+        if row is not None and (row := _checked(getattr(visit, "__qualname__", "a hook"), row)):
+            self._publish(row)
         self._clock = time.perf_counter()
 
     def _publish(self, row: Row) -> None:
         row = {"step": self.progress.step, **row}
         for hook in self._hooks:
             hook.record(row)
+
+
+def _checked(hook: str, row: Any) -> Row:
+    if not isinstance(row, dict):
+        raise UserError(f"{hook} must give a dict of metrics, or None; it gave {describe(row)}")
+    for name, value in row.items():
+        if not isinstance(name, str) or name in OF_A_STEP:
+            raise UserError(f"{hook} gave a metric {name!r}; use text that the run does not use")
+        kinds = (jax.Array, np.ndarray, np.number, np.bool, int, float)
+        if not all(isinstance(leaf, kinds) for leaf in jax.tree.leaves(value)):
+            raise UserError(f"{hook} gave {describe(value)} as its {name}; give numbers")
+    return _on_host(row)
 
 
 def _on_host(metrics: Row) -> Row:

@@ -12,6 +12,7 @@ from jaxtrain.batch import PADDING, Examples
 from jaxtrain.errors import UserError
 from jaxtrain.imported import describe
 from jaxtrain.layers.running import in_turn, running
+from jaxtrain.layers.streams import RowKeys
 from jaxtrain.layers.weights import named_weights
 from jaxtrain.objectives import Terms
 from jaxtrain.objectives.plain import Joint, Plain, is_real
@@ -20,6 +21,8 @@ from jaxtrain.precision.packed import cast
 from jaxtrain.train.blocks import execute_blocks
 from jaxtrain.train.gradients import Loss, accumulate_in_turn, microbatches_of, named_terms
 from jaxtrain.train.state import Params, TrainState
+
+_ON_COPIES = "under remat or scan, or in stages, run_blocks runs each block by itself"
 
 
 @dataclass(frozen=True)
@@ -64,13 +67,31 @@ class PlainLoss(Loss):
         real = is_real(batch) if isinstance(batch, Examples) else batch.segments != PADDING
         return {"tokens": jnp.sum(real)}
 
-    def through(self, blocks: Sequence[Any], x: jax.Array, extra: tuple) -> jax.Array:
-        """`run_blocks` under the config's remat and scan, in which a block is a copy of itself."""
-        if self.config.remat == "none" and not self.config.scan:
+    def through(
+        self, blocks: Sequence[Any], x: jax.Array, extra: tuple, apart: bool = False
+    ) -> jax.Array:
+        """`run_blocks` under the config's remat and scan. `apart` is for a stage of a pipeline."""
+        if self.config.remat == "none" and not (self.config.scan or apart):
             return in_turn(blocks, x, extra)
+        if not isinstance(x, jax.Array):
+            raise UserError(f"{_ON_COPIES}, so its x must be one array; found {describe(x)}")
+        if len({id(v) for block in blocks for v in _moving(block)}) < sum(
+            len(_moving(b)) for b in blocks
+        ):
+            raise UserError(
+                f"{_ON_COPIES}, and some share a dropout layer, or a variable that changes; give "
+                "each its own"
+            )
 
-        def call(block: Any, x: jax.Array, *_: Any) -> tuple[jax.Array, dict]:
-            return block(x, *extra), [variable[...] for variable in _moving(block)]  # type: ignore[return-value]
+        def call(block: Any, x: jax.Array, *_: Any) -> tuple[jax.Array, list]:
+            before = named_weights(block)
+            y = block(x, *extra)
+            if sown := sorted((after := named_weights(block)).keys() - before.keys()):
+                raise UserError(
+                    f"{_ON_COPIES}, so what it sows, {sown[0]}, would be lost; put it in x"
+                )
+            _check_bare(before, after)
+            return y, [variable[...] for variable in _moving(block)]
 
         x, moved = execute_blocks(blocks, x, None, self.config, self.execution, call=call)
         for block, values in zip(blocks, moved, strict=True):
@@ -106,7 +127,7 @@ class PlainLoss(Loss):
                 "train.remat and train.scan act on the blocks that a model gives to "
                 "jaxtrain.run_blocks, and this one gives none; call that, or leave them out"
             )
-        return result, _buffers_of(model, buffers)
+        return result, _buffers_of(model, buffers, weights)
 
     def _joint(
         self, weights: Params, buffers: Params, batch: Any, keys: Any
@@ -129,21 +150,23 @@ class PlainLoss(Loss):
         model = self.blueprint.model(weights | buffers, keys, shift=2**20)  # Streams of its own.
         with running(self.through, self.execution):
             sums = self.objective.of_embedded(model, embedded, batch)
-        return sums, _buffers_of(model, buffers)
+        return sums, _buffers_of(model, buffers, weights)
 
 
 def _moving(block: Any) -> list[nnx.Variable]:
-    return [v for _, v in nnx.iter_graph(block) if _may_move(v)]
+    variables = (each for _, each in nnx.iter_graph(block) if isinstance(each, nnx.Variable))
+    return [each for each in variables if not isinstance(each, nnx.Param | nnx.RngKey | RowKeys)]
 
 
-def _may_move(value: Any) -> bool:
-    return isinstance(value, nnx.Variable) and not isinstance(
-        value, nnx.Param | nnx.RngKey | nnx.Intermediate
-    )
+def _check_bare(before: dict[str, Any], after: dict[str, Any]) -> None:
+    for name in before.keys() & after.keys():
+        if not isinstance(after[name], nnx.Variable) and after[name] is not before[name]:
+            raise UserError(f"the model changes its array {name}; make that an nnx.Variable")
 
 
-def _buffers_of(model: Any, before: Params) -> Params:
-    variables, after = named_weights(model) if before else {}, {}
+def _buffers_of(model: Any, before: Params, weights: Params) -> Params:
+    variables, after = named_weights(model), {}
+    _check_bare(weights, variables)
     for name, old in before.items():
         new = jnp.asarray(variables[name].get_value())
         if new.shape != old.shape or jnp.result_type(new, old) != old.dtype:

@@ -14,8 +14,8 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtrain.errors import UserError
 from jaxtrain.imported import describe
 from jaxtrain.layers.history import is_history
-from jaxtrain.layers.streams import Stream
-from jaxtrain.layers.weights import dotted, named_weights, names_of
+from jaxtrain.layers.streams import RANDOM, Stream
+from jaxtrain.layers.weights import Buffer, dotted, named_weights, names_of
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.parallel.rules import Names, even_spec, placement, spec
 from jaxtrain.parallel.shares import spread
@@ -108,7 +108,7 @@ class Blueprint:
                 self._at_rest = nnx.graphdef(model)
             flat = {dotted(path): each for path, each in nnx.to_flat_state(state)}
             self._paths = {dotted(path): path for path, _ in nnx.to_flat_state(state)}
-            drawn = [name for name, each in flat.items() if isinstance(each, nnx.RngState)]
+            drawn = [name for name, each in flat.items() if isinstance(each, RANDOM)]
             self._streams = [Stream.of(name, flat.pop(name)) for name in drawn]
             names.update({name: names_of(each) for name, each in flat.items()})
             return self._new_state(flat, {})
@@ -190,7 +190,9 @@ class Blueprint:
         params = {path: _value(path, variable) for path, variable in variables.items()} | given
         paths = [path for path in params if not is_history(path)]
         bare = [path for path in paths if not isinstance(variables[path], nnx.Variable)]
-        frozen = {path: params.pop(path) for path in sorted({*self._freeze(paths), *bare})}
+        # A frozen layer's batch statistics go on moving, as it goes on using each batch's.
+        chosen = (k for k in self._freeze(paths) if isinstance(variables[k], nnx.Param | Buffer))
+        frozen = {path: params.pop(path) for path in sorted({*chosen, *bare})}
         reference = jax.tree.map(jnp.copy, params) if self._keeps_reference else {}
         buffers = {
             k: params.pop(k) for k in list(params) if not isinstance(variables[k], nnx.Param)

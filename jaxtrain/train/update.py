@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxtrain.objectives import Terms
+from jaxtrain.objectives import Terms, minimised
 from jaxtrain.parallel.rules import constrain_like
 from jaxtrain.parallel.shares import placed_as
 from jaxtrain.precision.formats import to_bfloat16
@@ -41,9 +41,9 @@ class Update:
     def __call__(
         self, state: TrainState, terms: Terms, grads: Params, buffers: Params, norm: jax.Array
     ) -> tuple[TrainState, Terms]:
-        """Clips and applies `grads`. If their `norm` or a term is not finite, it only counts."""
+        """Clips and applies `grads`. If their `norm` or a loss is not finite, it only counts."""
         step = state.step + 1
-        is_finite = jnp.isfinite(jnp.stack([norm, *terms.values()])).all()
+        is_finite = jnp.isfinite(jnp.stack([norm, *minimised(terms)])).all()
         grads = constrain_like({name: grads[name] for name in state.params}, self.shapes)
         old = constrain_like(cast(state.params, jnp.float32), self.shapes)
         factor = self.schedule(step)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from jaxtrain.objectives import Terms
+from jaxtrain.objectives import Terms, minimised
 from jaxtrain.parallel.rules import constrain_like
 from jaxtrain.train.gradients import Loss
 from jaxtrain.train.state import Params, TrainState, dropout_keys, noise_key
@@ -45,7 +45,7 @@ class ZerothOrderStep(WholeStep):
             return self._loss.terms(state._replace(params=params), batch, keys)
 
         terms, tallies = jax.lax.map(moved, jnp.array([self._size, -self._size]))
-        rise = jnp.asarray(sum(above - below for above, below in terms.values()))
+        rise = jnp.asarray(sum(above - below for above, below in minimised(terms)))
         first = jax.tree.map(lambda both: both[0], tallies)
         return jax.tree.map(jnp.mean, terms), rise / (2 * self._size), first
 

@@ -67,10 +67,10 @@ def batch(source=None, real=13, rows=16):
     return Dataset.of(source or data(), None, None).train(np.where(places < real, places, -1))
 
 
-def step(*overrides, devices=1, model=Net, objective=loss, config=PLAIN):
+def step(*overrides, devices=1, model=Net, objective=loss, config=PLAIN, **parts):
     loaded = jaxtrain.load_config(config, overrides)
     mesh = loaded.build_mesh(jax.devices()[:devices])
-    return jaxtrain.build_step(loaded, mesh, model=model, objective=objective)
+    return jaxtrain.build_step(loaded, mesh, model=model, objective=objective, **parts)
 
 
 def gradients(built, rows):

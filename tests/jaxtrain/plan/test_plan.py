@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import jaxtrain
 from jaxtrain.errors import UserError
 from jaxtrain.layout import check_layout
+from jaxtrain.models import FAMILIES
 from jaxtrain.plan import answer, proof
 from jaxtrain.plan.choice import Choice
 from jaxtrain.plan.cluster import CLUSTERS, load_cluster
@@ -119,6 +120,38 @@ def test_a_slow_network_moves_the_weights_traffic_inside_the_hosts(tmp_path):
         next(search(gpus=16, cluster=c).ranked()) for c in (cluster_file(tmp_path, links), "h100")
     )
     assert (slow.choice.grid.pipeline, fast.choice.grid.pipeline) == (2, 1)
+
+
+@pytest.mark.parametrize("family", [each.model_fields["family"].default for each in FAMILIES])
+def test_every_family_is_planned(family):
+    pattern = ", pattern: [mamba2, attention]" * (family == "hybrid")
+    model = f"model={{family: {family}, layers: 2, dim: 64, heads: 4, vocab_size: 37{pattern}}}"
+    assert answer.plan(tiny.CONFIG, [model], 2, "a100", 0)["plans"]
+
+
+@pytest.mark.parametrize(
+    ("held", "layout"),
+    [
+        (["pipeline.keep_gathered=false", "mesh.fsdp=4"], "fsdp 4"),
+        (["pipeline.layers=[1, 1]"], "pipeline 2"),
+        (
+            ["pipeline={schedule: custom, actions: [0F0 0B0, 1F0 1B0]}", "train.microbatches=1"],
+            "custom",
+        ),
+        (["pipeline.schedule=zbv"], "more than model.layers=2"),
+        (["mesh.pipeline=2", "memory.zero=2"], "memory.zero=2 does not work in a pipeline"),
+    ],
+)
+def test_held_keys_give_their_layout_or_the_reason_for_none(held, layout):
+    found = answer.plan(tiny.CONFIG, held, 4, None, 0)
+    assert layout in (found["plans"][0]["layout"] if found["plans"] else found["why_none"])
+
+
+def test_the_overrides_undo_a_layout_that_auto_had_set_aside():
+    given = ["model.layers=2", "mesh=auto"]
+    (best, *_) = answer.plan("llama3-8b-1gpu", given, 1, None, 0)["plans"]
+    config = jaxtrain.load_config("llama3-8b-1gpu", [*given, *best["overrides"]])
+    assert str(Choice.of(config, 1)) == best["layout"] == "one device, remat none"
 
 
 def test_a_key_that_is_given_is_held(plan):

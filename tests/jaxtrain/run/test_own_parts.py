@@ -1,9 +1,11 @@
 """Runs of a user's source, and of parts that a config names."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxtrain
 from jaxtrain.data.given import Dataset
@@ -41,7 +43,7 @@ def test_a_run_of_named_parts_resumes_to_the_same_bits(tmp_path, command):
     for key in ("loss", "accuracy", "eval_loss", "eval_accuracy"):
         assert tiny.metric(tmp_path / "broken", key) == tiny.metric(tmp_path / "whole", key) != []
     assert tiny.metric(tmp_path / "broken", "left") == [3, 0]
-    assert tiny.metric(tmp_path / "whole", "eval_examples") == [21]
+    assert tiny.metric(tmp_path / "whole", "eval_count") == [21]
     assert (
         command("report", tmp_path / "whole")[0]
         == command("checkpoints", tmp_path / "whole")[0]
@@ -50,6 +52,29 @@ def test_a_run_of_named_parts_resumes_to_the_same_bits(tmp_path, command):
     assert "is for language models" in command("eval", tmp_path / "whole")[2]
     with pytest.raises(UserError, match="on other tokens or examples"):
         train(tmp_path / "whole", "data.train='41'")
+
+
+def test_a_model_that_has_lost_a_weight_does_not_resume(tmp_path):
+    def run(steps, **options):
+        config = jaxtrain.load_config(own.PLAIN, [f"run.dir={tmp_path}", f"train.steps={steps}"])
+        with jaxtrain.open_run(config, own.data()) as run:
+            model = partial(nnx.Linear, 5, 3, **options)
+            step = jaxtrain.build_step(run.config, run.mesh, model=model, objective=own.loss)
+            jaxtrain.fit(step, run.state(step), run.progress, run.batches(step), run.hooks(step))
+
+    run(1)
+    with pytest.raises(UserError, match="has the weight bias, and the model has not"):
+        run(2, use_bias=False)
+
+
+@pytest.mark.parametrize("row", [3.0, {"loss": 1.0}, {3: 1.0}, {"grade": "high"}])
+def test_a_hook_gives_numbers_under_names_of_its_own(row):
+    class Odd(jaxtrain.Hook):
+        def start(self, state, progress):
+            return row
+
+    with pytest.raises(UserError, match=r"Odd\.start"):
+        jaxtrain.fit(None, None, jaxtrain.Progress(), [], [Odd()])
 
 
 def test_each_epoch_has_every_example_once_and_none_that_is_held_out():
@@ -103,6 +128,7 @@ def test_a_bad_source_is_refused(source, message):
         ("model.args.depth=3", "unexpected keyword argument 'depth'"),
         ("train.objective=sfft", "did you mean sft"),
         ("optimizer={factory: math:sqrt}", "must give an Optax transformation; it gave a float"),
+        ("optimizer={factory: optax:lbfgs}", "the optimizer failed: TypeError"),
         ("optimizer.weight_decay=0.1", "give it a decay in optimizer.args"),
         ("train.hooks=tests.support.own:data", "must give a jaxtrain.Hook"),
         ("data.seq_len=8", "data.seq_len is for text"),

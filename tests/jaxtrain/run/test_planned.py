@@ -9,7 +9,7 @@ import jaxtrain
 from jaxtrain.config.auto import held_keys
 from jaxtrain.errors import DoesNotFit, UserError
 from jaxtrain.plan import present
-from jaxtrain.run.planned import planned
+from jaxtrain.run.planned import check_fit, planned
 from tests.support import tiny
 
 LONG = ("data.seq_len=512", "model.layers=4", "train.batch_size=64", "train.steps=1")
@@ -67,6 +67,24 @@ def test_a_state_that_is_too_large_is_refused_before_it_is_made(tmp_path, comman
     assert "memory.stream=disk" in errors and "jaxtrain plan" in errors
 
 
+def test_islands_near_the_limit_are_not_judged_by_a_program_that_they_never_run(monkeypatch):
+    settings = ("islands.count=2",)
+    step = tiny.step(*settings, devices=8)
+    monkeypatch.setattr(present, "device_limit", lambda: 130_000)
+    check_fit(tiny.config(*settings), step, None)
+    monkeypatch.setattr(present, "device_limit", lambda: 20_000)
+    with pytest.raises(UserError, match="state alone"):
+        check_fit(tiny.config(*settings), step, None)
+
+
+@pytest.mark.slow
+def test_all_processes_of_a_shrunken_run_say_that_it_does_not_fit(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXTRAIN_FULL_PROCESSES", "4")
+    settings = [*tiny.run_settings(tmp_path), "mesh=auto", "mesh.fsdp=4"]
+    tiny.finish(tiny.launch(["-m", "jaxtrain", "train", tiny.CONFIG, *settings], 2), code=3)
+
+
+@pytest.mark.slow
 def test_a_step_that_is_too_large_is_refused_with_a_layout_that_trains(tmp_path, monkeypatch):
     monkeypatch.setattr(present, "_host_memory", lambda: 8 * 12 * 2**20)
     monkeypatch.setattr(present, "device_limit", lambda: 12 * 2**20)

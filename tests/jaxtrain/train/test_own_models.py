@@ -5,12 +5,14 @@ from functools import cache, partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
 import jaxtrain
 from jaxtrain.errors import UserError
 from jaxtrain.layers.weights import named_weights
+from jaxtrain.optim.base import is_decayed, is_linear_map
 from tests.support import own, tiny
 
 PIPELINE = ("mesh={pipeline: 2, data: 2, tensor: 2}", "train.microbatches=2")
@@ -107,6 +109,64 @@ def test_batch_statistics_move_as_in_a_plain_loop_over_the_microbatches(how):
     assert float(step.evaluate(state, batch)[0]["loss"]) == pytest.approx(float(expected), rel=1e-5)
 
 
+class Jittered(own.Block):
+    def __init__(self, rngs):
+        super().__init__(rngs, 0.0, False)
+        self.rngs = rngs
+
+    def __call__(self, x, gain):
+        return super().__call__(x + self.rngs.normal(x.shape), gain)
+
+
+def test_blocks_that_keep_one_rngs_draw_the_same_under_scan():
+    def build(rngs):
+        model = own.Net(rngs)
+        model.blocks = nnx.List([Jittered(rngs) for _ in range(3)])
+        return model
+
+    steps = (own.step(f"train.scan={scan}", model=build) for scan in (True, False))
+    own.assert_same_gradients(*(own.gradients(step, own.batch()) for step in steps))
+
+
+class Stacked(nnx.Module):
+    def __init__(self, rngs):
+        make = nnx.vmap(lambda key: own.Block(nnx.Rngs(key), 0.3, False))
+        self.layers = make(jax.random.split(rngs(), 3))
+
+    def __call__(self, x):
+        through = nnx.scan(lambda x, layer: layer(x, 1), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return through(jnp.pad(x, ((0, 0), (0, 3))), self.layers)
+
+
+def test_dropout_in_stacked_layers_follows_the_example(monkeypatch):
+    monkeypatch.setattr(own, "named", lambda *names: {})
+    steps = (own.step(f"train.microbatches={count}", model=Stacked) for count in (2, 1))
+    own.assert_same_gradients(*(own.gradients(step, own.batch()) for step in steps))
+
+
+@pytest.mark.parametrize("name", ["sgd", "zo_sgd"])
+def test_a_metric_has_no_part_in_the_update(name):
+    def noisy(model, batch):
+        return own.loss(model, batch) | {"ratio": 1 / batch["y"]}
+
+    steps = [own.step(f"optimizer.name={name}", objective=each) for each in (own.loss, noisy)]
+    (_, plain), (_, found) = (step(step.init(), own.batch()) for step in steps)
+    assert not found["skipped"] and float(found["grad_norm"]) == pytest.approx(
+        float(plain["grad_norm"])
+    )
+
+
+def test_flaxs_biases_are_not_decayed_and_only_its_matrices_get_a_matrix_rule():
+    layers = nnx.Dict(
+        heads=nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(0)),
+        window=nnx.Conv(2, 2, (3, 3), rngs=nnx.Rngs(0)),
+        dense=nnx.Linear(2, 2, rngs=nnx.Rngs(0)),
+    )
+    weights = {name: variable[...] for name, variable in named_weights(layers).items()}
+    assert is_decayed(weights) == {name: name.endswith("kernel") for name in weights}
+    assert [name for name in weights if is_linear_map(name, weights[name])] == ["dense.kernel"]
+
+
 def test_a_weighted_mean_is_over_the_whole_batch_whatever_each_microbatch_holds():
     source = own.data() | {"mask": np.arange(40)[:, None] % 2 * 2 >= np.arange(3)}
     objective = jaxtrain.Mean(lambda model, b: model(b["x"]) ** 2, weights=lambda b: b["mask"])
@@ -120,8 +180,7 @@ def test_a_plain_loss_on_a_decoders_logits_is_its_own_objective():
     def loss(model, batch):
         return -jnp.take_along_axis(jax.nn.log_softmax(model(batch)), batch.targets[..., None], 2)
 
-    objective = jaxtrain.Mean(loss, weights=lambda batch: batch.weights)
-    found, expected = (tiny.step("model.dropout=0.2", objective=o) for o in (objective, None))
+    found, expected = (tiny.step("model.dropout=0.2", objective=o) for o in (loss, None))
     own.assert_same_gradients(*(own.gradients(each, tiny.batch()) for each in (found, expected)))
 
 
@@ -149,6 +208,27 @@ class Growing(Flat):
 class Conditioned(own.Net):
     def __call__(self, x):
         return self.last(jaxtrain.run_blocks(self.blocks, self.first(x), self.first(x)))
+
+
+class Sowing(own.Block):
+    def __call__(self, x, gain):
+        self.sow(nnx.Intermediate, "size", x.var())
+        return x
+
+
+class Odd(own.Net):
+    def __init__(self, rngs, how):
+        super().__init__(rngs)
+        self.how = how
+        if how == "shares":
+            self.blocks[3].dropout = self.blocks[0].dropout
+        if how == "sows":
+            self.blocks[1] = Sowing(rngs, 0.0, False)
+
+    def __call__(self, x):
+        if self.how == "counts":
+            self.offset += 1
+        return super().__call__(x)
 
 
 JOINT = jaxtrain.Joint(lambda model, batch: model(batch["x"]).sum(), lambda model, x, is_real: x)
@@ -198,7 +278,22 @@ TWO_STAGES = ("mesh.pipeline=2",)
         ({"model": Flat}, ("mesh.tensor=2",), "weights have none"),
         ({"model": Flat}, ("train.remat=full",), "jaxtrain.run_blocks"),
         ({"model": Flat}, TWO_STAGES, "changes its variable seen"),
-        ({"model": Flat}, ("train.freeze=seen", *TWO_STAGES), "layers in self.blocks"),
+        ({"model": lambda rngs: nnx.Linear(5, 3, rngs=rngs)}, TWO_STAGES, "layers in self.blocks"),
+        (
+            {"model": partial(Odd, how="shares")},
+            TWO_STAGES,
+            "blocks.0.dropout is also blocks.3.dropout",
+        ),
+        ({"model": partial(Odd, how="shares")}, ("train.scan=true",), "share a dropout layer"),
+        (
+            {"model": partial(Odd, how="sows")},
+            ("train.remat=full",),
+            "what it sows, size, would be lost",
+        ),
+        ({"model": partial(Odd, how="sows")}, TWO_STAGES, "would be lost"),
+        ({"model": partial(Odd, how="counts")}, (), "changes its array offset"),
+        ({"optimizer": optax.sgd(1)}, ("optimizer.name=lion",), "set only lr and clip_norm"),
+        ({}, ("model.factory=a:b",), "gives its own model"),
         ({"model": Conditioned}, TWO_STAGES, "must follow from the batch alone"),
         ({"model": partial(Flat, **own.named("model", None))}, (), "has the axis 'model'"),
         (
@@ -207,7 +302,7 @@ TWO_STAGES = ("mesh.pipeline=2",)
             "mesh.fsdp=2 does not divide the axis embed",
         ),
         ({}, ("mesh.context=2",), "does not work with mesh.context"),
-        ({}, ("lora.rank=2",), "the model has none"),
+        ({}, ("lora.rank=2",), "the lora section"),
     ],
 )
 def test_a_mistake_is_reported_in_the_users_terms(parts, settings, message):
