@@ -31,7 +31,7 @@ class RowDropout(nnx.Dropout):
     def adopt(cls, layer: nnx.Dropout) -> None:
         if type(layer) is nnx.Dropout and layer.rngs is not None:
             layer.rngs.key.set_metadata(is_fixed=True)
-            layer.row_keys = RowKeys(layer.rngs.key[...])
+            layer.row_keys = RowKeys(layer.rngs.key[...])  # type: ignore[attr-defined]
             object.__setattr__(layer, "__class__", cls)
 
     def __call__(self, inputs: Any, *, deterministic: Any = None, rngs: Any = None) -> jax.Array:

@@ -38,69 +38,69 @@ def contrastive_losses(
     size = -(-own // tiles)
 
     def on_device(*parts: jax.Array) -> jax.Array:
-        cut = (_padded(x, tiles * size).reshape(tiles, size, *x.shape[1:]) for x in parts)
-        by_row, by_column = _log_sums(mesh_axes("rows"), *cut)
-        return ((by_row + by_column) / 2).ravel()[:own]
+        padded = (_padded(x, tiles * size) for x in parts)
+        return _losses(mesh_axes("rows"), size, *padded)[:own]
 
     parts = (_padded(x, own * shards("rows")) for x in (a, b, is_real))
-    sums = per_device(on_device, [spec("rows")] * 3, spec("rows"))(*parts)[:rows]
-    return jnp.where(is_real, sums - jnp.sum(a * b, axis=1), 0)
+    losses = per_device(on_device, [spec("rows")] * 3, spec("rows"))(*parts)[:rows]
+    return jnp.where(is_real, losses, 0)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _log_sums(axes: tuple[str, ...], a: jax.Array, b: jax.Array, is_real: jax.Array) -> Any:
-    """All have a device's rows as `[tiles, tile, ...]`."""
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _losses(axes: tuple[str, ...], tile: int, *inputs: jax.Array) -> jax.Array:
+    """Of a device's rows of `a`, `b` and `is_real`, which are whole tiles."""
+    return _forward(axes, tile, *inputs)[0]
 
+
+def _forward(axes: tuple[str, ...], tile: int, *inputs: jax.Array) -> tuple:
     def meet(logits: jax.Array, row: tuple, column: tuple) -> tuple[jax.Array, jax.Array]:
-        sums = (jax.nn.logsumexp(logits, axis) for axis in (1, 0))
-        return tuple(map(jnp.logaddexp, (row[-1], column[-1]), sums))  # type: ignore[return-value]
+        by_row, by_column = (jax.nn.logsumexp(logits, axis) for axis in (1, 0))
+        return jnp.logaddexp(row[-1], by_row), jnp.logaddexp(column[-1], by_column)
 
-    start = jnp.full(is_real.shape, _NEVER)
-    return _all_tiles(axes, meet, (a, is_real, start), (b, is_real, start))
-
-
-def _forward(axes: tuple[str, ...], *inputs: jax.Array) -> tuple:
-    sums = _log_sums(axes, *inputs)
-    return sums, (*inputs, sums)
+    (a, b, is_real), start = inputs, jnp.full(len(inputs[0]), _NEVER)
+    sums = _all_tiles(axes, tile, meet, (a, is_real, start), (b, is_real, start))
+    return (sums[0] + sums[1]) / 2 - jnp.sum(a * b, axis=1), (*inputs, sums)
 
 
-def _backward(axes: tuple[str, ...], saved: tuple, pulls: tuple) -> tuple:
-    a, b, is_real, sums = saved
-
+def _backward(axes: tuple[str, ...], tile: int, saved: tuple, pull: jax.Array) -> tuple:
     def meet(logits: jax.Array, row: tuple, column: tuple) -> tuple[jax.Array, jax.Array]:
         (a, _, row_sum, row_pull, da), (b, _, column_sum, column_pull, db) = row, column
         dlogits = row_pull[:, None] * jnp.exp(logits - row_sum[:, None])
         dlogits += column_pull * jnp.exp(logits - column_sum)
         return da + dlogits @ b, db + dlogits.T @ a
 
-    sides = (
-        (x, is_real, *rest, jnp.zeros_like(x)) for x, *rest in zip((a, b), sums, pulls, strict=True)
-    )
-    return *_all_tiles(axes, meet, *sides), None
+    # The sums start from the part of each pair's own similarity.
+    a, b, is_real, sums = saved
+    rows = (a, is_real, sums[0], pull / 2, -pull[:, None] * b)
+    columns = (b, is_real, sums[1], pull / 2, -pull[:, None] * a)
+    return *_all_tiles(axes, tile, meet, rows, columns), None
 
 
-_log_sums.defvjp(_forward, _backward)
+_losses.defvjp(_forward, _backward)
 
 
-def _all_tiles(axes: tuple[str, ...], meet: Callable, rows: tuple, columns: tuple) -> tuple:
-    """Each side has its vectors and `is_real` first, and last what `meet` gives anew for it."""
-
-    def one(row: tuple, column: tuple) -> tuple[tuple, jax.Array]:
-        logits = jnp.where(row[1][:, None] & column[1], row[0] @ column[0].T, _NEVER)
-        of_row, of_column = meet(logits, row, column)
-        return (*row[:-1], of_row), of_column
-
-    def across(columns: tuple, row: tuple) -> tuple[tuple, jax.Array]:
-        row, of_columns = jax.lax.scan(one, row, columns)
-        return (*columns[:-1], of_columns), row[-1]
-
-    def visit(_: Any, sides: tuple[tuple, tuple]) -> tuple[tuple, tuple]:
-        columns, of_rows = jax.lax.scan(across, sides[1], sides[0])
-        return (*sides[0][:-1], of_rows), jax.lax.ppermute(columns, axes, ring) if axes else columns
-
-    devices = jax.lax.axis_size(axes) if axes else 1
+def _all_tiles(axes: tuple[str, ...], tile: int, meet: Callable, *sides: tuple) -> tuple:
+    """The rows and the columns each have their vectors and `is_real` first, and last what `meet`
+    gives anew for them. That is updated in place, and is the result."""
+    count, devices = len(sides[0][0]) // tile, jax.lax.axis_size(axes) if axes else 1
     ring = [(at, (at + 1) % devices) for at in range(devices)]
-    rows, columns = jax.lax.fori_loop(0, devices, visit, (rows, columns))
+
+    def visit(_: Any, sides: tuple) -> tuple:
+        def one(number: jax.Array, totals: tuple) -> tuple:
+            starts = [tile * at for at in jnp.divmod(number, count)]
+            row, column = (
+                [jax.lax.dynamic_slice_in_dim(x, start, tile) for x in (*side[:-1], total)]
+                for side, total, start in zip(sides, totals, starts, strict=True)
+            )
+            logits = jnp.where(row[1][:, None] & column[1], row[0] @ column[0].T, _NEVER)
+            put = partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
+            return tuple(map(put, totals, meet(logits, row, column), starts))
+
+        totals = jax.lax.fori_loop(0, count**2, one, (sides[0][-1], sides[1][-1]))
+        rows, columns = ((*side[:-1], total) for side, total in zip(sides, totals, strict=True))
+        return rows, jax.lax.ppermute(columns, axes, ring) if axes else columns
+
+    rows, columns = jax.lax.fori_loop(0, devices, visit, sides)
     return rows[-1], columns[-1]
 
 
