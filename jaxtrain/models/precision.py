@@ -70,7 +70,7 @@ class PrecisionConfig(Section):
         skipped = select(self.skip, layers, "precision.skip") if layers else set()
         if len(skipped) == len(layers):
             raise UserError(
-                "precision finds none of the built-in linear layers to change; take a pattern "
+                "precision finds no layer of the built-in kinds to change; take a pattern "
                 "out of precision.skip, or leave precision.matmul and precision.frozen out"
             )
         return {path: layer for path, layer in layers.items() if path not in skipped}

@@ -81,7 +81,7 @@ class Display:
         if len(self._recent) == 1:
             return f"{state}  after {row['step_seconds']:.1f} s, with compilation"
         rate = f"{usual('tokens_per_second'):,.0f} {self._unit}/s"
-        if "tflops" in row:
+        if row.keys() & {"tflops", "mfu"}:
             rate += (
                 f"  MFU {usual('mfu'):.1%}" if "mfu" in row else f"  {usual('tflops'):.3g} TFLOP/s"
             )

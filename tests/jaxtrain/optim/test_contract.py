@@ -96,7 +96,10 @@ def weights():
 
 
 def test_the_contract_covers_every_optimizer():
-    assert {each.model_fields["name"].default for each in variants("optimizer")} == {*OPTIMIZERS}
+    assert {each.model_fields["name"].default for each in variants("optimizer")} == {
+        *OPTIMIZERS,
+        "custom",
+    }
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

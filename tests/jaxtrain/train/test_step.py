@@ -128,7 +128,9 @@ def test_remat_policies_keep_what_they_say(step):
     input_and_rope, matmuls, attention = 32 + 8, 32 + 16 + 16 + 32 + 48 + 48, 32 + 4
     assert floats_per_token("full") == floats_per_token("streamed") == input_and_rope
     assert floats_per_token("selective") == input_and_rope + matmuls + attention
-    assert floats_per_token("none") > 2 * floats_per_token("selective")
+    # Without remat, the matmuls' inputs too, and none of the steps inside a norm or the activation.
+    inputs = 32 + 32 + 48
+    assert floats_per_token("none") == floats_per_token("selective") + inputs + 32
 
 
 def test_streaming_holds_the_inside_of_the_mlp_for_one_chunk_alone():
