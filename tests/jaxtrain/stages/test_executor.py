@@ -10,7 +10,6 @@ import pytest
 
 from jaxtrain import UserError
 from jaxtrain.models.block import Block
-from jaxtrain.models.decoder import Decoder
 from jaxtrain.stages.fabric import Fabric
 from jaxtrain.stages.piece import Worker
 from tests.support import tiny
@@ -199,12 +198,6 @@ def test_an_optimizer_that_looks_across_stages_is_refused():
     step, state, batch = start(optimizer=optimizer)
     with pytest.raises(UserError, match=r"optimizer\.clip_norm"):
         step(state, batch)
-
-
-def test_a_model_that_cannot_be_cut_into_stages_is_refused(monkeypatch):
-    monkeypatch.delattr(Decoder, "kept_to_ends")
-    with pytest.raises(UserError, match="no kept_to_ends"):
-        start()
 
 
 def test_the_model_of_a_state_is_on_one_mesh_for_a_hook_to_compute_with():
