@@ -1,16 +1,17 @@
 """Checks each attention back end that this device can run against the reference, or times them."""
 
-import argparse
-import statistics
 import sys
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
+import numpy as np
 
+from benchmarks import kernel
 from benchmarks.report import report
-from benchmarks.timing import attempt, seconds_of
-from kernels_pallas.attention import Call, attention, eligible_backends, resolve_backend, tuning
+from benchmarks.timing import attempt, race
+from kernels_pallas.attention import Call, attention, eligible_backends, tuning
 
 LLAMA_8B = Call(2, 8192, 8192, 32, 8, 128, 128, "bfloat16", causal=True)
 LLAMA_1B = Call(4, 4096, 4096, 32, 8, 64, 64, "bfloat16", causal=True)
@@ -47,52 +48,44 @@ def check(case: str, call: Call) -> bool:
 
 
 def measure(case: str, call: Call) -> bool:
-    """TFLOP/s counts visible pairs only: 2 matmuls forward, and 5 backward as is customary."""
-    inputs = tuning.sample_inputs(call, documents=16)
-    pairs = float(inputs[3].count_pairs(call.batch, call.q_len, call.kv_len))
-    forward_flops = 2 * pairs * call.heads * (call.head_dim + call.value_dim)
-    backward_flops = 2 * pairs * call.heads * (3 * call.head_dim + 2 * call.value_dim)
-    runs, names = {}, eligible_backends(call)
-    for name in names:
-        forward = partial(jax.jit(partial(attention, backend=name)), *inputs[:4])
-        both = partial(tuning.forward_and_backward(name, call), *inputs)
-        if isinstance(failure := attempt(partial(seconds_of, forward, both)), str):
-            report(case=case, backend=name, failed=failure)
-        else:
-            runs[name] = forward, both
-    rounds = [{name: seconds_of(*pair) for name, pair in runs.items()} for _ in range(7)]
-    times = {n: [statistics.median(r[n][i] for r in rounds) for i in (0, 1)] for n in runs}
-    for name, (ahead, whole) in times.items():
-        facts = {
-            "forward_ms": 1e3 * ahead,
-            "forward_and_backward_ms": 1e3 * whole,
-            "forward_tflops": forward_flops / ahead / 1e12,
-            "backward_tflops": backward_flops / (whole - ahead) / 1e12,
-        }
-        if "cudnn" in times:
-            facts["speedup_over_cudnn"] = times["cudnn"][1] / whole
-        report(case=case, backend=name, **facts)
-    return len(runs) == len(names)
+    """TFLOP/s counts visible pairs only: 2 matmuls forward, and 5 backward as is customary.
+
+    The baseline is causal over the whole row, whatever the documents: cuDNN's, if it runs here.
+    """
+    whole_row = replace(call, segments=False)
+    peer = "cudnn" if "cudnn" in eligible_backends(whole_row) else "portable"
+    baseline = f"{peer}, causal over the row"
+    contestants = {name: (name, call) for name in eligible_backends(call)}
+    inputs = {each: tuning.sample_inputs(each, documents=16) for each in {call, whole_row}}
+    runs: dict[Any, Any] = {}
+    for who, (name, each) in (contestants | {baseline: (peer, whole_row)}).items():
+        runs[who, "forward"] = partial(jax.jit(partial(attention, backend=name)), *inputs[each][:4])
+        runs[who, "both"] = partial(tuning.forward_and_backward(name, each), *inputs[each])
+    times = {key: np.array(each) for key, each in race(runs, partial(report, case=case)).items()}
+    finished = [who for who, _ in times if (who, "forward") in times and (who, "both") in times]
+    times |= {(who, "backward"): times[who, "both"] - times[who, "forward"] for who in finished}
+
+    pairs = float(inputs[call][3].count_pairs(call.batch, call.q_len, call.kv_len))
+    forward, backward = call.head_dim + call.value_dim, 3 * call.head_dim + 2 * call.value_dim
+    widths = {"forward": forward, "backward": backward, "both": forward + backward}
+    for who in (who for who in contestants if who in finished):
+        facts = {}
+        for part, width in widths.items():
+            facts[f"{part}_ms"] = 1e3 * (median := float(np.median(times[who, part])))
+            facts[f"{part}_tflops"] = 2 * pairs * call.heads * width / median / 1e12
+            if baseline in finished:
+                ratios = times[baseline, part] / times[who, part]
+                facts[f"{part}_speedup"] = float(np.median(ratios))
+        report(case=case, backend=who, baseline=baseline, **facts)
+    return runs.keys() <= times.keys()
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["check", "time"])
-    parser.add_argument("--tiny", action="store_true", help="sizes that a CPU can manage")
-    args = parser.parse_args()
-
-    report(device=jax.devices()[0].device_kind, jax=jax.__version__)
-    if not args.tiny:
-        resolve_backend("mosaic", LLAMA_8B)  # Raises: without it, success would mean nothing.
-    action, cases = (check, CHECKS) if args.what == "check" else (measure, TIMINGS)
-    if args.tiny:
-        cases = {
-            case: replace(call, batch=1, q_len=call.q_len // 64, kv_len=call.kv_len // 64)
-            for case, call in cases.items()
-        }
-    outcomes = [action(case, call) for case, call in cases.items()]
-    return int(not all(outcomes))
+def shrink(cases: kernel.Cases) -> kernel.Cases:
+    return {
+        case: replace(call, batch=1, q_len=call.q_len // 64, kv_len=call.kv_len // 64)
+        for case, call in cases.items()
+    }
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(kernel.main({"check": (check, CHECKS), "time": (measure, TIMINGS)}, shrink))

@@ -1,6 +1,5 @@
 """Checks the cross-entropy against its reference on this device, or times it beside others."""
 
-import argparse
 import statistics
 import sys
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks import kernel
 from benchmarks.report import report
 from benchmarks.timing import attempt, race
 from kernels_pallas.cross_entropy import checking, cross_entropy, resolve_backend
@@ -108,25 +108,10 @@ def measure(name: str, case: Case) -> bool:
     return backend in times
 
 
-MODES = {"check": (check, CHECKS), "time": (measure, TIMINGS)}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=MODES)
-    parser.add_argument("--tiny", action="store_true", help="sizes that a CPU can manage")
-    args = parser.parse_args()
-
-    report(device=jax.devices()[0].device_kind, jax=jax.__version__)
-    action, cases = MODES[args.what]
-    if args.tiny:
-        name, case = list(cases.items())[-1]
-        cases = {name: case._replace(tokens=64, dim=16, rows=104)}
-    else:
-        resolve_backend("mosaic", dim=64, rows=128, dtype="bfloat16")  # Raises: success needs it.
-    outcomes = [action(name, case) for name, case in cases.items()]
-    return int(not all(outcomes))
+def shrink(cases: kernel.Cases) -> kernel.Cases:
+    name, case = list(cases.items())[-1]
+    return {name: case._replace(tokens=64, dim=16, rows=104)}
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(kernel.main({"check": (check, CHECKS), "time": (measure, TIMINGS)}, shrink))

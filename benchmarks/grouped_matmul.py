@@ -1,6 +1,5 @@
 """Checks the grouped matmul against its reference on this device, or times it beside others."""
 
-import argparse
 import os
 import statistics
 import sys
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from benchmarks import kernel
 from benchmarks.report import report
 from benchmarks.timing import attempt, race
 from jaxtrain.allocator import tune_allocator
@@ -156,29 +156,16 @@ def measure(name: str, case: Case, with_ragged_dot: bool = True) -> bool:
     return all(outcomes)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["check", "time", "time-cpu"])
-    parser.add_argument("--tiny", action="store_true", help="sizes that a CPU can manage")
-    args = parser.parse_args()
-
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")  # The rest is PyTorch's.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    tune_allocator()
-    report(device=jax.devices()[0].device_kind, jax=jax.__version__)
-    action: Callable[[str, Case], bool]
-    action, cases = (check, CHECKS) if args.what == "check" else (measure, TIMINGS)
-    if args.what == "time-cpu":
-        # On a CPU it multiplies all rows by all weights, which would take minutes.
-        action, cases = partial(measure, with_ragged_dot=False), CPU_TIMINGS
-    elif not args.tiny:
-        resolve_backend("mosaic", k=64, n=64, dtype="bfloat16")  # Raises: success needs it.
-    if args.tiny:
-        names = list(cases)[: None if args.what == "check" else 1]
-        cases = {name: cases[name]._replace(m=64, k=16, n=32) for name in names}
-    outcomes = [action(name, case) for name, case in cases.items()]
-    return int(not all(outcomes))
+def shrink(cases: kernel.Cases) -> kernel.Cases:
+    names = list(cases)[: None if cases is CHECKS else 1]
+    return {name: cases[name]._replace(m=64, k=16, n=32) for name in names}
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")  # The rest is PyTorch's.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    tune_allocator()
+    # On a CPU, ragged_dot multiplies all rows by all weights, which would take minutes.
+    on_cpu = (partial(measure, with_ragged_dot=False), CPU_TIMINGS)
+    modes: Any = {"check": (check, CHECKS), "time": (measure, TIMINGS), "time-cpu": on_cpu}
+    sys.exit(kernel.main(modes, shrink))

@@ -1,16 +1,16 @@
 """Checks linear attention against its reference on this device, or times it beside attention."""
 
-import argparse
 import statistics
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks import kernel
 from benchmarks.absent_h100 import COMPILER_OPTIONS
 from benchmarks.report import report
 from benchmarks.timing import attempt, race
@@ -34,21 +34,18 @@ RANDOM_TOKENS = 512
 Passes = dict[str, Callable[[], Any]]
 
 
-def preferred(case: Case, name: str = "auto") -> str:
+def preferred(case: Case) -> str:
     key_dim, value_dim, is_scalar, dtype = case[:4]
     return resolve_backend(
-        name, key_dim=key_dim, value_dim=value_dim, is_scalar=is_scalar, dtype=dtype
+        "auto", key_dim=key_dim, value_dim=value_dim, is_scalar=is_scalar, dtype=dtype
     )
 
 
-def check(cases: dict[str, Case]) -> bool:
-    outcomes = []
-    for name, case in cases.items():
-        errors = attempt(partial(checking.errors, preferred(case), case))
-        agrees = isinstance(errors, dict) and max(errors.values()) <= checking.TOLERANCE[case.dtype]
-        report(case=name, backend=preferred(case), relative_errors=errors, agrees=agrees)
-        outcomes.append(agrees)
-    return all(outcomes)
+def check(name: str, case: Case) -> bool:
+    errors = attempt(partial(checking.errors, preferred(case), case))
+    agrees = isinstance(errors, dict) and max(errors.values()) <= checking.TOLERANCE[case.dtype]
+    report(case=name, backend=preferred(case), relative_errors=errors, agrees=agrees)
+    return agrees
 
 
 def passes(attend: Callable[..., jax.Array], dout: jax.Array, *operands: jax.Array) -> Passes:
@@ -71,48 +68,32 @@ def ours(backend: str, case: Case) -> Passes:
     return passes(lambda *operands: linear_attention(*operands, backend=backend)[0], *arrays)
 
 
-def causal_attention(case: Case) -> Passes:
-    shape = (case.batch, case.length, ATTENTION_HEADS, ATTENTION_DIM)
-    x = jax.random.normal(jax.random.key(0), shape, case.dtype)
+@cache
+def causal_attention(batch: int, length: int, dtype: str) -> Passes:
+    x = jax.random.normal(jax.random.key(0), (batch, length, ATTENTION_HEADS, ATTENTION_DIM), dtype)
     return passes(partial(attention, mask=Mask(causal=True)), x, x, x, x)
 
 
-def measure(cases: dict[str, Case]) -> bool:
+def measure(name: str, case: Case) -> bool:
     """The contestants take turns, and a ratio is the median over the rounds."""
-    outcomes, softmax = [], causal_attention(next(iter(cases.values())))
-    for name, case in cases.items():
-        backend = preferred(case)
-        contestants = {who: ours(who, case) for who in dict.fromkeys((backend, "portable"))}
-        for which in softmax:
-            say = partial(report, case=name, length=case.length, passes=which)
-            runs = {who: each[which] for who, each in contestants.items()}
-            times = race(runs | {"causal attention": softmax[which]}, say)
-            for who, seconds in times.items():
-                ratios = np.divide(seconds, times[backend]) if backend in times else None
-                speedup = {} if ratios is None else {"our_speedup": float(np.median(ratios))}
-                say(contestant=who, ms=1e3 * statistics.median(seconds), **speedup)
-            outcomes.append(backend in times)
+    outcomes, backend = [], preferred(case)
+    contestants = {who: ours(who, case) for who in dict.fromkeys((backend, "portable"))}
+    contestants["causal attention"] = causal_attention(case.batch, case.length, case.dtype)
+    for which in contestants[backend]:
+        say = partial(report, case=name, length=case.length, passes=which)
+        times = race({who: each[which] for who, each in contestants.items()}, say)
+        for who, seconds in times.items():
+            ratios = np.divide(seconds, times[backend]) if backend in times else None
+            speedup = {} if ratios is None else {"our_speedup": float(np.median(ratios))}
+            say(contestant=who, ms=1e3 * statistics.median(seconds), **speedup)
+        outcomes.append(backend in times)
     return all(outcomes)
 
 
-MODES = {"check": (check, CHECKS), "time": (measure, TIMINGS)}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=MODES)
-    parser.add_argument("--tiny", action="store_true", help="sizes that a CPU can manage")
-    args = parser.parse_args()
-
-    run, cases = MODES[args.what]
+def shrink(cases: kernel.Cases) -> kernel.Cases:
     name, first = next(iter(cases.items()))
-    if args.tiny:
-        cases = {name: first._replace(key_dim=8, value_dim=4, length=96)}
-    else:
-        preferred(first, "mosaic")  # Raises: success needs it.
-    report(device=jax.devices()[0].device_kind, jax=jax.__version__)
-    return int(not run(cases))
+    return {name: first._replace(key_dim=8, value_dim=4, length=96)}
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(kernel.main({"check": (check, CHECKS), "time": (measure, TIMINGS)}, shrink))

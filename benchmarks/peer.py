@@ -1,11 +1,15 @@
 """The same model and the same step in transformers and PyTorch."""
 
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from jaxtrain.config import Config
 
@@ -44,8 +48,10 @@ def torch_step(
         fused=True,
     )
 
+    attention, is_narrow = best_attention(config, device), config.train.dtype == "bfloat16"
+
     def step() -> float:
-        with torch.autocast(device, torch.bfloat16, enabled=config.train.dtype == "bfloat16"):
+        with torch.autocast(device, torch.bfloat16, enabled=is_narrow), sdpa_kernel(attention):
             loss = compiled(input_ids=ids, labels=ids).loss
         loss.backward()
         if updates:
@@ -55,4 +61,27 @@ def torch_step(
         return float(loss.detach())
 
     name = torch.cuda.get_device_name() if device == "cuda" else "cpu"
-    return step, f"torch {torch.__version__}, transformers {transformers.__version__}, {name}"
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    return step, f"{versions}, {attention.name.lower()}, {name}"
+
+
+def best_attention(config: Config, device: str) -> SDPBackend:
+    """The fastest of PyTorch's fused kernels that serves a layer, forward and backward."""
+    model, rows, length = config.decoder, config.train.batch_size, config.data.seq_len
+    like = {"device": device, "dtype": getattr(torch, config.train.dtype), "requires_grad": True}
+    q, k, v = (
+        torch.randn(rows, heads, length, model.head_dims()[0], **like)
+        for heads in (model.heads, model.kv_heads, model.kv_heads)
+    )
+
+    def seconds() -> float:
+        started = time.perf_counter()
+        scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).sum().backward()
+        float(q.grad[0, 0, 0, 0])  # It waits for the device.
+        return time.perf_counter() - started
+
+    times = {}
+    for name in ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"):
+        with suppress(RuntimeError), sdpa_kernel(backend := getattr(SDPBackend, name)):
+            times[backend] = min(seconds() for _ in range(5))
+    return min(times, key=times.__getitem__, default=SDPBackend.MATH)

@@ -29,9 +29,9 @@ def attempt(action: Callable[[], Any]) -> Any:
         return f"{error!r:.1000}"
 
 
-def race(runs: dict[str, Any], complain: Callable[..., None]) -> dict[str, list[float]]:
+def race(runs: dict[Any, Any], complain: Callable[..., None]) -> dict[Any, list[float]]:
     """Seconds in each round but the first, which compiles. A run that is text has failed."""
-    times: dict[str, list[float]] = {who: [] for who in runs}
+    times: dict[Any, list[float]] = {who: [] for who in runs}
     for _ in range(1 + ROUNDS):
         for who in list(times):
             run = runs[who]

@@ -20,6 +20,7 @@ import numpy as np
 from kernels_pallas.attention.api import BACKENDS, eligible_backends
 from kernels_pallas.attention.call import Call
 from kernels_pallas.attention.mask import PADDING, Mask
+from kernels_pallas.choice import is_sound
 from kernels_pallas.target import Target
 
 log = logging.getLogger(__name__)
@@ -50,18 +51,15 @@ def choose_backend(call: Call | Sequence[Call], cache_dir: Path | None = None) -
         return name
 
     seconds = {}
-    for name in candidates:
-        log.info("Trying %s attention on this device; naming a back end skips this", name)
-        try:
-            error = max(largest_error(name, each) for each in calls)
-            if error <= TOLERANCE[calls[0].dtype]:
-                seconds[name] = sum(median_seconds(name, each) for each in calls)
-                continue
-            fault = f"it DISAGREES with the reference, by a relative error of {error:.3g}"
-        except Exception as failure:  # Compilers and drivers raise anything.
-            fault = f"it FAILED with {type(failure).__name__}: {failure}"
-        log.warning("Dropping the %s attention back end: %s. The call: %s", name, fault, call)
-    if not seconds:
+
+    def excess(name: str) -> object:
+        error = max(largest_error(name, each) for each in calls)
+        if error > TOLERANCE[calls[0].dtype]:
+            return f"{error:.3g}, for {call}"
+        seconds[name] = sum(median_seconds(name, each) for each in calls)
+        return None
+
+    if not [name for name in candidates if is_sound("attention", name, excess)]:
         raise RuntimeError(f"no attention back end agrees with the reference for {call}")
 
     timings = ", ".join(f"{name} {1e3 * s:.2f} ms" for name, s in seconds.items())
@@ -162,7 +160,8 @@ def _cache_key(calls: list[Call]) -> str:
 @cache
 def _software() -> list[str]:
     libraries = (f"{d.name} {d.version}" for d in metadata.distributions())
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    package = Path(__file__).parents[1]
+    sources = sorted([*package.rglob("*.py"), *package.rglob("*.json")])
     return [
         *sorted(name for name in libraries if name.startswith(("jax", "nvidia"))),
         hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),

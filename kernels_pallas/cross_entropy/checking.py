@@ -1,20 +1,17 @@
 """Holds a back end to the reference, on the device that will run it."""
 
-import logging
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 
+from kernels_pallas.choice import checked
 from kernels_pallas.cross_entropy.api import (
     BACKENDS,
     cross_entropy_with_z_loss,
     resolve_backend,
     token_losses,
 )
-from kernels_pallas.target import Target
-
-log = logging.getLogger(__name__)
 
 RESULTS = ("token losses", "weighted sum", "hidden gradient", "table gradient")
 # For each of those. A 16-bit gradient is four roundings from the reference's: two of the
@@ -36,22 +33,14 @@ def check_backend(*, dim: int, rows: int, dtype: str, soft_cap: float | None = N
     Call it outside `jax.jit` and outside any mesh. It tries this process's first device, on a table
     that is cut to a few thousand rows.
     """
-    name, target = resolve_backend("auto", dim=dim, rows=rows, dtype=dtype), Target.current()
-    if name == "portable":
-        if target.is_hopper:
-            reason = BACKENDS["mosaic"].why_not(dim, rows, dtype, target)
-            log.warning("Taking the portable cross-entropy over mosaic: %s", reason)
-        return "auto"
-    log.info("Checking the %s cross-entropy; naming a back end skips this", name)
-    try:
+
+    def excess(name: str) -> object:
         found = errors(name, _TOKENS, dim, min(rows, _ROWS + rows % _ROWS), dtype, soft_cap)
-    except Exception as failure:  # Compilers and drivers raise anything.
-        log.warning("Dropping the %s cross-entropy: it FAILED with %r", name, failure)
-        return "portable"
-    if agrees(found, dtype):
-        return "auto"
-    log.warning("Dropping the %s cross-entropy: it DISAGREES with the reference by %s", name, found)
-    return "portable"
+        return None if agrees(found, dtype) else found
+
+    first = resolve_backend("auto", dim=dim, rows=rows, dtype=dtype)
+    why_not = partial(BACKENDS["mosaic"].why_not, dim, rows, dtype)
+    return checked("cross-entropy", first, why_not, excess)
 
 
 def errors(

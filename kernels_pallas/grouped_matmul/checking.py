@@ -1,6 +1,5 @@
 """Holds a back end to the reference, on the device that will run it."""
 
-import logging
 from collections.abc import Iterable
 from functools import partial
 
@@ -8,11 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kernels_pallas.choice import checked
 from kernels_pallas.grouped_matmul import mosaic
 from kernels_pallas.grouped_matmul.api import grouped_matmul, grouped_outer, resolve_backend
-from kernels_pallas.target import Target
-
-log = logging.getLogger(__name__)
 
 # Relative norm of the error. float32 leaves room for TF32, a GPU's default for its matmuls.
 TOLERANCE = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 5e-3}
@@ -24,21 +21,16 @@ def check_backend(shapes: Iterable[tuple[int, int]], dtype: str) -> str:
 
     Call it outside `jax.jit` and outside any mesh. It tries this process's first device.
     """
+
+    def excess(k: int, n: int, name: str) -> object:
+        error = max(errors(name, _ROWS, k, n, _SIZES, dtype))
+        return None if error <= TOLERANCE[dtype] else f"{error:.3g}, at k={k} and n={n}"
+
     for k, n in shapes:
-        if (name := resolve_backend("auto", k=k, n=n, dtype=dtype)) == "portable":
-            if (target := Target.current()).is_hopper:
-                reason = mosaic.why_not(k, n, dtype, target)
-                log.warning("Taking the slow, portable grouped matmul over mosaic: %s", reason)
-            continue
-        log.info("Checking the %s grouped matmul; naming a back end skips this", name)
-        try:
-            if (error := max(errors(name, _ROWS, k, n, _SIZES, dtype))) <= TOLERANCE[dtype]:
-                continue
-            fault = f"it DISAGREES with the reference, by a relative error of {error:.3g}"
-        except Exception as failure:  # Compilers and drivers raise anything.
-            fault = f"it FAILED with {type(failure).__name__}: {failure}"
-        log.warning("Dropping the %s grouped matmul: %s. k=%d, n=%d", name, fault, k, n)
-        return "portable"
+        first = resolve_backend("auto", k=k, n=n, dtype=dtype)
+        why_not = partial(mosaic.why_not, k, n, dtype)
+        if checked("grouped matmul", first, why_not, partial(excess, k, n)) == "portable":
+            return "portable"
     return "auto"
 
 
@@ -51,13 +43,13 @@ def errors(backend: str, m: int, k: int, n: int, sizes: Iterable[int], dtype: st
     shapes = [(m, k), (len(groups), k, n), (m, n)]
     x, w, dout = (jax.random.normal(jax.random.key(i), s, dtype) for i, s in enumerate(shapes))
     x, dout = (a.at[int(groups.sum()) :].set(jnp.nan) for a in (x, dout))
-    results = (_products(name, x, w, dout, groups) for name in (backend, "reference"))
+    results = (products(name, x, w, dout, groups) for name in (backend, "reference"))
     found = jax.device_get([_error(*pair) for pair in zip(*results, strict=True)])
     return [float(error) for error in np.nan_to_num(found, nan=np.inf, posinf=np.inf)]
 
 
 @partial(jax.jit, static_argnums=0)
-def _products(name: str, x: jax.Array, w: jax.Array, dout: jax.Array, sizes: jax.Array) -> tuple:
+def products(name: str, x: jax.Array, w: jax.Array, dout: jax.Array, sizes: jax.Array) -> tuple:
     return (
         grouped_matmul(x, w, sizes, backend=name),
         grouped_matmul(dout, w, sizes, transposed=True, backend=name),

@@ -1,6 +1,7 @@
 """What the kernels share whose persistent thread blocks sum tiles of a matrix product."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas.hopper import CONSUMERS
 from kernels_pallas.hopper.ring import Ref, Ring, divide
+from kernels_pallas.tuned import tuned
 
 SHARE = 64
 """A consumer's rows of a tile."""
@@ -18,19 +20,35 @@ DEPTH = 64
 
 # The three warpgroups start with 168 registers a thread, and may only trade: 40 + 2 × 232 = 504.
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
-_BAND = 16
 
 Interpret = plgpu.InterpretGPUParams | None
 
 
-def place(index: jax.Array, rows: jax.Array | int, columns: int) -> tuple[jax.Array, jax.Array]:
-    """The row and column of a tile, in an order that goes down each column of a band of rows.
+class Tiling(NamedTuple):
+    width: int
+    """A tile's columns."""
+    stages: int
+    """The steps whose operands shared memory holds."""
+    band: int
+    """The tiles in a column of a band."""
 
-    The 132 tiles in flight then cover about 2,048 × 2,048 results, and share their operands in L2.
-    """
-    band, index = divide(index, _BAND * columns)
-    column, row = divide(index, jnp.minimum(rows - band * _BAND, _BAND))
-    return band * _BAND + row, column
+    @classmethod
+    def of(cls, kernel: str, width: int, may_narrow: bool) -> "Tiling":
+        """Any of them has at most 192 KiB of operands in shared memory."""
+        narrower = [cls(128, 6, 16)] if may_narrow and width > 128 else []
+        return tuned(kernel, [*(cls(width, 4, band) for band in (16, 8, 32)), *narrower])
+
+    def place(
+        self, index: jax.Array, rows: jax.Array | int, columns: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """The row and column of a tile, in an order that goes down each column of a band.
+
+        In bands of 16, the 132 tiles in flight cover about 2,048 × 2,048 results, and so share
+        their operands in L2.
+        """
+        band, index = divide(index, self.band * columns)
+        column, row = divide(index, jnp.minimum(rows - band * self.band, self.band))
+        return band * self.band + row, column
 
 
 def accumulate(

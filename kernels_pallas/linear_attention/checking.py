@@ -1,6 +1,5 @@
 """Holds a back end to the reference, on the device that will run it."""
 
-import logging
 from functools import partial
 from typing import NamedTuple
 
@@ -8,10 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kernels_pallas.choice import checked
 from kernels_pallas.linear_attention.api import BACKENDS, linear_attention, resolve_backend
-from kernels_pallas.target import Target
-
-log = logging.getLogger(__name__)
 
 # Relative norm of the error. float32 leaves room for TF32, a GPU's default for its matmuls.
 TOLERANCE = {"bfloat16": 1e-2, "float16": 1.5e-3, "float32": 5e-3}
@@ -64,25 +61,16 @@ def check_backend(*, key_dim: int, value_dim: int, is_scalar: bool, dtype: str) 
 
     Call it outside `jax.jit` and outside any mesh. It tries this process's first device.
     """
-    name = resolve_backend(
+
+    def excess(name: str) -> object:
+        found = errors(name, Case(key_dim, value_dim, is_scalar, dtype))
+        return {of: error for of, error in found.items() if error > TOLERANCE[dtype]} or None
+
+    first = resolve_backend(
         "auto", key_dim=key_dim, value_dim=value_dim, is_scalar=is_scalar, dtype=dtype
     )
-    if name == "portable":
-        if (target := Target.current()).is_hopper:
-            reason = BACKENDS["mosaic"].why_not(key_dim, value_dim, dtype, target)
-            log.warning("Taking the slow, portable linear attention over mosaic: %s", reason)
-        return "auto"
-    log.info("Checking the %s linear attention; naming a back end skips this", name)
-    try:
-        found = errors(name, Case(key_dim, value_dim, is_scalar, dtype))
-    except Exception as failure:  # Compilers and drivers raise anything.
-        log.warning("Dropping the %s linear attention: it FAILED with %r", name, failure)
-        return "portable"
-    if wrong := {of: f"{error:.3g}" for of, error in found.items() if error > TOLERANCE[dtype]}:
-        message = "Dropping the %s linear attention: it DISAGREES with the reference, by %s"
-        log.warning(message, name, wrong)
-        return "portable"
-    return "auto"
+    why_not = partial(BACKENDS["mosaic"].why_not, key_dim, value_dim, dtype)
+    return checked("linear attention", first, why_not, excess)
 
 
 def errors(backend: str, case: Case) -> dict[str, float]:

@@ -13,7 +13,7 @@ from kernels_pallas import hopper
 from kernels_pallas.attention import flash
 from kernels_pallas.attention.call import Call
 from kernels_pallas.attention.mask import Mask
-from kernels_pallas.attention.mosaic.tiles import TILINGS
+from kernels_pallas.attention.mosaic.tiles import TILINGS, tiles_of
 from kernels_pallas.target import Target
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def forward(
     """
     from kernels_pallas.attention.mosaic.kernel_forward import out_and_lse
 
-    tiles = TILINGS[q.shape[3], v.shape[3]].forward
+    tiles = tiles_of("forward", q.shape[3], v.shape[3])
     sign, size = _sign_and_size(scale)
     return out_and_lse(q if sign == 1 else q * sign, k, v, mask, size, tiles, interpret)
 
@@ -70,13 +70,13 @@ def backward(
     from kernels_pallas.attention.mosaic.kernel_dkv import kv_gradients
     from kernels_pallas.attention.mosaic.kernel_dq import q_gradient
 
-    tiling = TILINGS[q.shape[3], v.shape[3]]
+    dims = (q.shape[3], v.shape[3])
     sign, size = _sign_and_size(scale)
     # A query that sees nothing has scores of -inf, and taking an lse of -inf from those gives NaN.
     lse = jnp.where(jnp.isneginf(lse), 0.0, lse)
     operands = (q if sign == 1 else q * sign, k, v, mask, dout, lse, delta)
-    dq = q_gradient(*operands, size, tiling.dq, interpret)
-    dk, dv = kv_gradients(*operands, size, tiling.dkv, interpret)
+    dq = q_gradient(*operands, size, tiles_of("dq", *dims), interpret)
+    dk, dv = kv_gradients(*operands, size, tiles_of("dkv", *dims), interpret)
     return dq if sign == 1 else dq * sign, dk, dv
 
 

@@ -1,8 +1,9 @@
-"""Tile sizes for each pair of head and value dims: chosen to fit, not yet tuned on a GPU."""
+"""Tile sizes for each pair of head and value dims."""
 
 from dataclasses import dataclass
 
 from kernels_pallas.hopper import CONSUMERS
+from kernels_pallas.tuned import tuned
 
 
 @dataclass(frozen=True)
@@ -31,26 +32,51 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Tiling:
-    forward: Tiles
-    dq: Tiles
-    dkv: Tiles
+    """Each kernel's choices, for `tuned`. All fit in shared memory, and spill no registers."""
+
+    forward: list[Tiles]
+    dq: list[Tiles]
+    dkv: list[Tiles]
 
 
 TILINGS = {
     (64, 64): Tiling(
-        forward=Tiles(128, 128, stages=(4, 4)),
-        dq=Tiles(128, 128, stages=(4, 4)),
-        dkv=Tiles(128, 128, stages=(4,)),
+        forward=[
+            Tiles(128, 128, stages=(4, 4)),
+            Tiles(128, 128, stages=(2, 3)),
+            Tiles(128, 192, stages=(3, 4)),
+            Tiles(256, 64, stages=(4, 4)),
+        ],
+        dq=[
+            Tiles(128, 128, stages=(4, 4)),
+            Tiles(128, 128, stages=(2, 2)),
+            Tiles(128, 64, stages=(6, 6)),
+            Tiles(256, 64, stages=(4, 4)),
+        ],
+        dkv=[
+            Tiles(128, 128, stages=(4,)),
+            Tiles(128, 128, stages=(2,)),
+            Tiles(128, 64, stages=(6,)),
+        ],
     ),
     (128, 128): Tiling(
-        forward=Tiles(128, 128, stages=(2, 3)),
-        dq=Tiles(128, 128, stages=(2, 2)),
-        dkv=Tiles(128, 64, stages=(4,)),
+        forward=[
+            Tiles(128, 128, stages=(2, 3)),
+            Tiles(128, 128, stages=(2, 2)),
+            Tiles(128, 64, stages=(4, 5)),
+        ],
+        dq=[Tiles(128, 128, stages=(2, 2)), Tiles(128, 64, stages=(4, 4))],
+        dkv=[Tiles(128, 64, stages=(4,)), Tiles(128, 64, stages=(2,))],
     ),
     (192, 128): Tiling(
-        forward=Tiles(128, 64, stages=(3, 4)),
-        dq=Tiles(128, 64, stages=(3, 3)),
-        dkv=Tiles(128, 64, stages=(3,)),
+        forward=[Tiles(128, 64, stages=(3, 4)), Tiles(128, 64, stages=(2, 3))],
+        dq=[Tiles(128, 64, stages=(3, 3)), Tiles(128, 64, stages=(2, 2))],
+        dkv=[Tiles(128, 64, stages=(3,)), Tiles(128, 64, stages=(2,))],
     ),
 }
 """Keyed by `(head_dim, value_dim)`."""
+
+
+def tiles_of(kernel: str, head_dim: int, value_dim: int) -> Tiles:
+    choices = getattr(TILINGS[head_dim, value_dim], kernel)
+    return tuned(f"flash_attention_{kernel} {head_dim}x{value_dim}", choices)

@@ -45,10 +45,10 @@ def backend(blocks: int | None = None, interpret: "InterpretGPUParams | None" = 
 
         return pull_back(dlogits, hidden, table, dtable, blocks or hopper.sms(), interpret)
 
-    return Chunked(project, pull_back, _chunk_tokens, _TILE, _why_not)
+    return Chunked(project, pull_back, chunk_tokens, _TILE, _why_not)
 
 
-def _chunk_tokens(rows: int) -> int:
+def chunk_tokens(rows: int) -> int:
     tokens = 1 << (_EXPONENTIALS // rows).bit_length() >> 1
     return min(max(tokens, _TILE), _MAX_TOKENS)
 

@@ -28,13 +28,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas.cross_entropy.chunks import Dlogits
-from kernels_pallas.cross_entropy.mosaic.launch import STAGES, WORDS, Roles, Tile, launch
+from kernels_pallas.cross_entropy.mosaic.launch import WORDS, Roles, Tile, launch
 from kernels_pallas.hopper import CONSUMERS, registers
 from kernels_pallas.hopper.matmul import (
     DEPTH,
     ROWS,
     SHARE,
     Interpret,
+    Tiling,
 )
 from kernels_pallas.hopper.ring import Ref, Refs, Ring, swizzled
 
@@ -55,19 +56,22 @@ def pull_back(
 ) -> tuple[jax.Array, jax.Array]:
     """The tokens and the table's rows are multiples of 128."""
     dim = hidden.shape[1]
-    width = next(width for width in (256, 192, 128, 64) if dim % width == 0)
+    widest = next(width for width in (256, 192, 128, 64) if dim % width == 0)
 
     def kernel(for_table: bool, *out_type: jax.ShapeDtypeStruct) -> Callable[..., Any]:
         rows, terms = (len(table), len(hidden)) if for_table else (len(hidden), len(table))
         tokens = DEPTH if for_table else ROWS
+        name = "cross_entropy_dtable" if for_table else "cross_entropy_dhidden"
+        width, stages, _ = tiling = Tiling.of(f"{name} {dim}", widest, may_narrow=dim % 128 == 0)
         slots = {
-            "exponentials": swizzled((STAGES, CONSUMERS, SHARE, DEPTH), hidden.dtype),
-            "right": swizzled((STAGES, DEPTH, width), hidden.dtype),
-            **{n: plgpu.SMEM((STAGES, tokens), getattr(dlogits, n).dtype) for n in _BY_TOKEN},
+            "exponentials": swizzled((stages, CONSUMERS, SHARE, DEPTH), hidden.dtype),
+            "right": swizzled((stages, DEPTH, width), hidden.dtype),
+            **{n: plgpu.SMEM((stages, tokens), getattr(dlogits, n).dtype) for n in _BY_TOKEN},
         }
         return launch(
-            "cross_entropy_dtable" if for_table else "cross_entropy_dhidden",
+            name,
             partial(_roles, for_table),
+            tiling,
             (rows // ROWS, dim // width),
             terms // DEPTH,
             out_type,

@@ -26,13 +26,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas.cross_entropy.call import PADDING_LOGIT, Labels
 from kernels_pallas.cross_entropy.chunks import Projection
-from kernels_pallas.cross_entropy.mosaic.launch import STAGES, WORDS, Roles, Tile, launch
+from kernels_pallas.cross_entropy.mosaic.launch import WORDS, Roles, Tile, launch
 from kernels_pallas.hopper import CONSUMERS, registers
 from kernels_pallas.hopper.matmul import (
     DEPTH,
     ROWS,
     SHARE,
     Interpret,
+    Tiling,
     accumulate,
 )
 from kernels_pallas.hopper.ring import Ref, Refs, Ring, swizzled
@@ -59,14 +60,17 @@ def project(
         words = jnp.full(1, len(table) if labels.words is None else labels.words, jnp.int32)
     statistic = jax.ShapeDtypeStruct((across, tokens), jnp.float32)
     exponentials = jax.ShapeDtypeStruct((tokens, across * width), dtype) if keep else None
+    name = "cross_entropy_projection" if keep else "cross_entropy_evaluation"
+    tiling = Tiling.of(f"{name} {dim}", width, may_narrow=False)
     slots = {
-        "hidden": swizzled((STAGES, ROWS, DEPTH), dtype),
-        "table": swizzled((STAGES, width, DEPTH), dtype),
+        "hidden": swizzled((tiling.stages, ROWS, DEPTH), dtype),
+        "table": swizzled((tiling.stages, width, DEPTH), dtype),
     }
     buffers = swizzled((CONSUMERS, _BUFFERS, SHARE, _BUFFER_WIDTH), dtype) if keep else None
     [projection] = launch(
-        "cross_entropy_projection" if keep else "cross_entropy_evaluation",
+        name,
         partial(_roles, soft_cap),
+        tiling,
         (tokens // ROWS, across),
         dim // DEPTH,
         (Projection(statistic, statistic, statistic, exponentials),),  # type: ignore[arg-type]

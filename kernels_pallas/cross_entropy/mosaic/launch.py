@@ -1,8 +1,8 @@
 """What the kernels share: persistent thread blocks that each take every so-many-th tile.
 
 A tile is 128 rows by up to 256 columns, and a step adds 64 terms to each of its sums. Tiles go in
-the order of `place`, which keeps their operands in L2. The producer warpgroup copies each
-step's operands into a `Ring` of 4 slots, and two consumers each hold 64 of the rows in registers.
+the order of `Tiling.place`, which keeps their operands in L2. The producer warpgroup copies each
+step's operands into a `Ring`, and two consumers each hold 64 of the rows in registers.
 The ring runs on from tile to tile, so the next one loads while this one is finished.
 
 The producer waits on a slot's `released`, which takes both consumers' arrivals, before every fill
@@ -24,11 +24,10 @@ from kernels_pallas.hopper.matmul import (
     ROWS,
     SHARE,
     Interpret,
-    place,
+    Tiling,
 )
 from kernels_pallas.hopper.ring import Ref, Ring, divide
 
-STAGES = 4
 WORDS = 256
 """The rows of the table that share a peak, which are the columns of the projection's tile."""
 
@@ -62,6 +61,7 @@ class Roles(NamedTuple):
 def launch(
     name: str,
     roles: Callable[..., Roles],
+    tiling: Tiling,
     tiles: tuple[int, int],
     steps: int,
     out_type: tuple[Any, ...],
@@ -82,7 +82,7 @@ def launch(
             @pl.loop(0, divide(tiles[0] * tiles[1] + blocks - 1 - block, blocks)[0])
             def _(turn: jax.Array) -> None:
                 first = turn * steps
-                visit(Tile(*place(block + turn * blocks, *tiles), first, first + steps))
+                visit(Tile(*tiling.place(block + turn * blocks, *tiles), first, first + steps))
 
         def fill(tile: Tile) -> None:
             pl.loop(0, steps)(lambda step: load(tile, step, *ring.claim(tile.first + step)))

@@ -21,7 +21,7 @@ from kernels_pallas.hopper.matmul import (
     DEPTH,
     ROWS,
     SHARE,
-    place,
+    Tiling,
 )
 from kernels_pallas.hopper.ring import Ref
 
@@ -71,13 +71,13 @@ def matmul(
 
 
 def _plan(
-    transposed: bool, x: Ref, w: Ref, tiles: RowTiles, out: Ref
+    transposed: bool, tiling: Tiling, x: Ref, w: Ref, tiles: RowTiles, out: Ref
 ) -> tuple[jax.Array, Callable[[jax.Array], launch.Tile]]:
-    width = launch.tile_width(out.shape[1])
+    width = tiling.width
     rows, columns = tiles.total[0], pl.cdiv(out.shape[1], width)
 
     def tile_at(index: jax.Array) -> launch.Tile:
-        row, column = place(index, rows, columns)
+        row, column = tiling.place(index, rows, columns)
         group, start = tiles.group[row], pl.multiple_of(tiles.start[row], ALIGNMENT)
         steps = jnp.where(group < w.shape[0], x.shape[1] // DEPTH, 0)
 

@@ -20,7 +20,7 @@ from kernels_pallas.hopper.matmul import (
     DEPTH,
     ROWS,
     SHARE,
-    place,
+    Tiling,
 )
 from kernels_pallas.hopper.ring import Ref, divide
 
@@ -61,15 +61,15 @@ def outer(
 
 
 def _plan(
-    x: Ref, y: Ref, x_rest: Ref, y_rest: Ref, groups: Groups, out: Ref
+    tiling: Tiling, x: Ref, y: Ref, x_rest: Ref, y_rest: Ref, groups: Groups, out: Ref
 ) -> tuple[int, Callable[[jax.Array], launch.Tile]]:
     count, k, n = out.shape
-    width = launch.tile_width(n)
+    width = tiling.width
     rows, columns = pl.cdiv(k, ROWS), pl.cdiv(n, width)
 
     def tile_at(index: jax.Array) -> launch.Tile:
         rank, index = divide(index, rows * columns)
-        row, column = place(index, rows, columns)
+        row, column = tiling.place(index, rows, columns)
         steps = groups.steps[rank]
 
         def load(fill: launch.Fill) -> None:

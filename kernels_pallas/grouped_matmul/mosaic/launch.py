@@ -38,6 +38,7 @@ from kernels_pallas.hopper.matmul import (
     ROWS,
     SHARE,
     Interpret,
+    Tiling,
     accumulate,
 )
 from kernels_pallas.hopper.ring import SWIZZLE_BYTES, Ref, Ring, divide, swizzled
@@ -45,7 +46,6 @@ from kernels_pallas.hopper.ring import SWIZZLE_BYTES, Ref, Ring, divide, swizzle
 ALIGNMENT = 8
 """A load for wgmma starts at a multiple of this many rows, in an array of such a multiple."""
 
-_STAGES = 4
 _BUFFERS = 2
 
 Fill = Callable[[jax.Array, list[Ref], Ref], None]
@@ -70,7 +70,7 @@ class Tile(NamedTuple):
     share: Callable[[jax.Array], Share]
 
 
-def tile_width(n: int) -> int:
+def _widest(n: int) -> int:
     """The narrowest that covers `n` columns in as few tiles as the widest would."""
     return 64 * pl.cdiv(n, 64 * pl.cdiv(n, 256))
 
@@ -95,20 +95,21 @@ def launch(
     """Runs a kernel.
 
     Args:
-      plan: from references to the operands and the result, the number of tiles and each `Tile`.
+      plan: from the `Tiling`, the operands and the result, the number of tiles and each `Tile`.
       operands: the first has the dtype of the product.
       left_transposed: whether a consumer's operand is `[DEPTH, SHARE]`, not `[SHARE, DEPTH]`.
       right_transposed: whether the right operand is `[width, DEPTH]`, not `[DEPTH, width]`.
       ragged: whether a `Share` may be some of a consumer's rows, and not only all or none.
     """
-    dtype, width = operands[0].dtype, tile_width(out.shape[-1])
+    dtype, k, n = operands[0].dtype, operands[0].shape[1], out.shape[-1]
+    width, stages, _ = tiling = Tiling.of(f"{name} {k}x{n}", _widest(n), may_narrow=True)
 
     def kernel(inputs: tuple[Ref, ...], result: Ref, ring: Ring, staging: Ref) -> None:
         warpgroup = lax.axis_index("warpgroup")
 
         def walk(visit: Callable[[Tile, jax.Array], None]) -> None:
             """Visits this block's tiles, each with the number of steps that came before it."""
-            count, tile_at = plan(*inputs, result)
+            count, tile_at = plan(tiling, *inputs, result)
             block = lax.axis_index("block")
 
             def advance(turn: jax.Array, done: jax.Array) -> jax.Array:
@@ -156,8 +157,8 @@ def launch(
 
     right_shape = (width, DEPTH) if right_transposed else (DEPTH, width)
     slots = {
-        "left": swizzled((_STAGES, CONSUMERS, SHARE, DEPTH), dtype),
-        "right": swizzled((_STAGES, *right_shape), dtype),
+        "left": swizzled((stages, CONSUMERS, SHARE, DEPTH), dtype),
+        "right": swizzled((stages, *right_shape), dtype),
     }
     ring = Ring.of(slots, copies=CONSUMERS + 1)
     shape = (CONSUMERS, _BUFFERS, SHARE, SWIZZLE_BYTES // out.dtype.itemsize)

@@ -29,6 +29,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas.hopper.ring import Ref, Refs, Step, divide, swizzled
+from kernels_pallas.tuned import tuned
 
 TILE = 64
 """The tokens of a chunk, and the features of a tile."""
@@ -180,11 +181,13 @@ def launch(
 
     Args:
       steps: the letters that a block loops over. Blocks take the others that any array follows.
-      stages: the steps whose operands shared memory holds at once.
+      stages: the steps whose operands shared memory holds at once, unless `tuned` knows better.
       scratch: the dtype of each further tile of shared memory.
       left_in_place: the operands that are not copied to shared memory.
     """
-    stages = min(stages, problem.count(steps))
+    choices = [min(max(stages + more, 1), problem.count(steps)) for more in (0, -1, 1)]
+    name = f"linear_attention_{name}"
+    stages = tuned(f"{name} {TILE * problem.K}x{TILE * problem.V}", choices)
     axes = {key: each for key, (_, each) in (operands | results).items()}
     follows = {key: _letters(each) for key, each in axes.items()}
     blocks = "".join(x for x in "bngrKV" if x not in steps and x in set().union(*follows.values()))
@@ -211,7 +214,7 @@ def launch(
         scratch_types=[shared],
         grid=(problem.count(blocks),),
         grid_names=("block",),
-        kernel_name=f"linear_attention_{name}",
+        kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True),
         interpret=problem.interpret,
     )({key: array for key, (array, _) in operands.items()})

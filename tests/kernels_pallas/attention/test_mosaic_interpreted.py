@@ -174,7 +174,7 @@ def test_outputs_and_gradients_match_the_reference(name, caplog):
 
 
 def test_other_tiles_and_a_narrower_value_need_only_a_tiling(monkeypatch, caplog):
-    tiling = Tiling(Tiles(128, 64, (2, 2)), Tiles(256, 64, (3, 2)), Tiles(128, 64, (2,)))
+    tiling = Tiling([Tiles(128, 192, (2, 2))], [Tiles(256, 64, (3, 2))], [Tiles(128, 64, (2,))])
     monkeypatch.setitem(TILINGS, (128, 64), tiling)
     check(Case(200, 200, Mask(causal=True), value_dim=64), caplog)
 

@@ -51,7 +51,7 @@ def test_the_fastest_that_agrees_is_chosen_and_remembered(rival, tmp_path):
 def test_a_faulty_back_end_is_dropped_with_a_warning(rival, fault, caplog, tmp_path):
     rival(fault)
     assert choose_backend(CALL, tmp_path / "kernels") == "portable"
-    assert "Dropping the mosaic attention back end" in caplog.text
+    assert "Dropping the mosaic attention: it" in caplog.text
     assert not (tmp_path / "kernels").exists()
 
 

@@ -13,7 +13,7 @@ def install(monkeypatch):
 
     def install(matmul=portable.matmul, outer=portable.outer):
         monkeypatch.setitem(api.BACKENDS, "mosaic", api.Backend(matmul, outer))
-        checking._products.clear_cache()
+        checking.products.clear_cache()
 
     return install
 

@@ -56,9 +56,11 @@ def test_the_tiles_store_every_row_once_and_none_out_of_bounds(ends):
 
 @needs_mosaic
 def test_the_order_of_tiles_takes_each_once_and_a_band_at_a_time():
-    from kernels_pallas.hopper.matmul import place
+    from kernels_pallas.hopper.matmul import Tiling
 
-    rows, columns = jax.device_get(jax.jit(place)(np.arange(37 * 112), 37, 112))
+    rows, columns = jax.device_get(
+        jax.jit(Tiling(256, 4, band=16).place)(np.arange(37 * 112), 37, 112)
+    )
     assert sorted(zip(rows, columns, strict=True)) == list(np.ndindex(37, 112))
     assert (len(set(rows[:132])), len(set(columns[:132]))) == (16, 9)
 

@@ -34,7 +34,7 @@ def test_a_back_end_that_agrees_is_kept(results_of_mosaic):
     ("fault", "said"),
     [
         (lambda found: {"out": found["out"].at[1, 64:128].multiply(1.1)}, "DISAGREES.*'out'"),
-        (lambda found: {"dk": found["dk"].at[0, -1].set(jnp.nan)}, "DISAGREES.*'dk': 'inf'"),
+        (lambda found: {"dk": found["dk"].at[0, -1].set(jnp.nan)}, "DISAGREES.*'dk': inf"),
         (lambda found: found["illegal instruction"], "FAILED.*illegal instruction"),
     ],
 )

@@ -1,0 +1,145 @@
+"""Searches the Mosaic kernels' tilings on this GPU, and keeps the winners for its kind.
+
+A workload is both passes of one layer. Each of its kernels tries its choices in turn, beside the
+winners so far. A choice must give the first tiling's results, and be clearly faster, to win.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import attention, cross_entropy, grouped_matmul, linear_attention
+from benchmarks.absent_h100 import COMPILER_OPTIONS
+from benchmarks.report import report
+from benchmarks.timing import attempt, race
+from jaxtrain.files import write_atomically
+from kernels_pallas import hopper, tuned
+from kernels_pallas.attention import tuning
+from kernels_pallas.cross_entropy import cross_entropy as fused_loss
+from kernels_pallas.grouped_matmul.checking import products
+from kernels_pallas.linear_attention.checking import results
+from kernels_pallas.target import Target
+
+CLEARLY_FASTER = 1.01
+TOLERANCE = 1e-2
+"""Of a result's relative error. Other tiles round bfloat16 at other places."""
+
+
+class Workload(NamedTuple):
+    function: Callable[..., Any]
+    operands: Callable[[], tuple]
+
+    def compile(self, chosen: dict[str, Any], operands: tuple) -> tuple[Any, dict[str, list]]:
+        """The program with these tilings, and each kernel's choices."""
+        with tuned.trying(chosen) as offered:
+            return jax.jit(self.function).lower(*operands).compile(COMPILER_OPTIONS), offered
+
+
+def _attention(call: Any) -> Workload:
+    packed = replace(call, segments=True)
+    operands = partial(tuning.sample_inputs, packed, documents=2)
+    return Workload(tuning.forward_and_backward("mosaic", packed), operands)
+
+
+def _cross_entropy(dim: int) -> Workload:
+    operands = partial(cross_entropy.operands, cross_entropy.Case(8192, dim, 128256))
+    return Workload(jax.value_and_grad(partial(fused_loss, backend="mosaic"), (0, 1)), operands)
+
+
+def _experts(m: int, k: int, n: int, groups: int) -> Workload:
+    case, sizes = grouped_matmul.Case(m, k, n, groups), grouped_matmul.uneven_sizes(m, groups)
+    return Workload(partial(products, "mosaic"), partial(grouped_matmul.Inputs.of, case, sizes))
+
+
+def _linear(case: Any) -> Workload:
+    short = case._replace(batch=2, length=4096)
+    return Workload(partial(results, "mosaic"), lambda: (linear_attention.Inputs.of(short),))
+
+
+WORKLOADS = {
+    "attention-64": _attention(attention.LLAMA_1B),
+    "attention-128": _attention(attention.LLAMA_8B),
+    "attention-192": _attention(attention.DEEPSEEK_V3),
+    "cross-entropy-2048": _cross_entropy(2048),
+    "cross-entropy-4096": _cross_entropy(4096),
+    "qwen3-moe-up": _experts(65536, 2048, 1536, 16),
+    "qwen3-moe-down": _experts(65536, 768, 2048, 16),
+    "mixtral-up": _experts(16384, 4096, 28672, 1),
+    "mixtral-down": _experts(16384, 14336, 4096, 1),
+    "mamba-2": _linear(linear_attention.TIMINGS["mamba-2 1.3b"]),
+    "gla": _linear(linear_attention.TIMINGS["gla 1.3b"]),
+}
+
+
+def search(workload: Workload) -> dict[str, dict[str, Any]]:
+    """Each kernel's winner, with the whole workload's gain from it."""
+    operands, chosen, winners = workload.operands(), dict[str, Any](), {}
+    best, offered = workload.compile({}, operands)
+    expected = best(*operands)
+
+    def agreeing(tilings: dict[str, Any]) -> Any:
+        program, _ = workload.compile(tilings, operands)
+        if not (error := float(_error(program(*operands), expected))) <= TOLERANCE:
+            return f"its results differ from the first tiling's by {error:.3g}"
+        return program
+
+    for kernel, (first, *others) in offered.items():
+        programs = {first: best}
+        programs |= {each: attempt(partial(agreeing, chosen | {kernel: each})) for each in others}
+        runs = {k: p if isinstance(p, str) else partial(p, *operands) for k, p in programs.items()}
+        times = race(runs, partial(_complain, kernel))
+        gains = {each: float(np.median(np.divide(times[first], times[each]))) for each in times}
+        for each, gain in gains.items():
+            report(kernel=kernel, tiles=repr(each), speedup=gain)
+        fastest = max(gains, key=gains.__getitem__)
+        chosen[kernel] = winner = fastest if gains[fastest] >= CLEARLY_FASTER else first
+        best = programs[winner]
+        speedup = round(gains[winner], 3)
+        winners[kernel] = {"tiles": repr(winner), "speedup": speedup, "jax": jax.__version__}
+    return winners
+
+
+def keep(winners: dict[str, dict[str, Any]], folder: Path) -> None:
+    path = folder / tuned.file_name(Target.current())
+    earlier = json.loads(path.read_text()) if path.exists() else {}
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, json.dumps(earlier | winners, indent=1, sort_keys=True) + "\n")
+
+
+def _complain(kernel: str, contestant: Any, failed: str) -> None:
+    report(kernel=kernel, tiles=repr(contestant), failed=failed)
+
+
+@jax.jit
+def _error(found: Any, expected: Any) -> jax.Array:
+    def relative(a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = a.astype(jnp.float32).ravel(), b.astype(jnp.float32).ravel()
+        return jnp.nan_to_num(jnp.linalg.norm(a - b) / jnp.linalg.norm(b), nan=jnp.inf)
+
+    return jnp.stack(jax.tree.leaves(jax.tree.map(relative, found, expected))).max()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"by default all of {', '.join(WORKLOADS)}")
+    parser.add_argument("--out", type=Path, default=tuned.WINNERS, metavar="FOLDER")
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"no workload is named {min(unknown)}; use {', '.join(WORKLOADS)}")
+    if reason := hopper.why_not("bfloat16", Target.current()):
+        sys.exit(f"There is nothing to search: {reason}")
+    for name in args.workloads or WORKLOADS:
+        keep(search(WORKLOADS[name]), args.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from benchmarks import tiles, timing
+from benchmarks.absent_h100 import h100s
+from kernels_pallas import tuned
+from tests.support import ptxas
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuned, "WINNERS", tmp_path)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # It would slow the tests that follow.
+    tuned.winners.cache_clear()
+    yield tmp_path
+    tuned.winners.cache_clear()
+
+
+class Untraced(tiles.Workload):
+    def compile(self, chosen, operands):
+        return tiles.Workload(lambda x: self.function(x), None).compile(chosen, operands)
+
+
+def test_the_fastest_tiling_that_is_right_is_kept_and_then_taken(folder, monkeypatch, capsys):
+    """The stand-in's result is 1,000 and the time that it claims to take."""
+    first = {"plain": 3.0, "quick": 1.0, "wrong": -500.0, "not a number": np.nan, "too big": None}
+    second = {"plain": 1.0, "barely quicker": 0.995}
+
+    def layer(x):
+        return x + first[tuned.tuned("first", [*first])] + second[tuned.tuned("second", [*second])]
+
+    monkeypatch.setattr(timing, "seconds_of", lambda run: [float(run()) - 1000])
+    tiles.keep({"other": {"tiles": "'gone'"}}, folder)
+    tiles.keep(tiles.search(Untraced(layer, lambda: (jnp.float32(1000),))), folder)
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    failed = {row["tiles"] for row in rows if "failed" in row}
+    assert failed == {"'wrong'", "'not a number'", "'too big'"}
+    kept = json.loads((folder / "cpu.json").read_text())
+    assert {name: each.get("speedup") for name, each in kept.items()} == {
+        "first": 2.0,
+        "second": 1.0,
+        "other": None,
+    }
+    assert layer(0) == 2.0
+    assert tuned.tuned("other", ["default", "new"]) == "default"
+
+
+def compiles(test):
+    for mark in ptxas.MARKS:
+        test = mark(test)
+    return test
+
+
+@compiles
+@pytest.mark.parametrize("name", tiles.WORKLOADS)
+def test_every_choice_compiles_with_no_spill_and_no_serialised_wgmma(name, ptxas_log):
+    mesh, workload = Mesh(np.array(h100s(1)), ("gpu",)), tiles.WORKLOADS[name]
+    sharding = NamedSharding(mesh, PartitionSpec())
+    shapes = jax.eval_shape(workload.operands)
+    operands = jax.tree.map(lambda x: x.update(sharding=sharding), shapes)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        with tuned.trying({}) as offered:
+            jax.eval_shape(workload.function, *operands)
+        assert len(offered) >= 3
+        for at in range(1, max(map(len, offered.values()))):
+            workload.compile({k: each[at % len(each)] for k, each in offered.items()}, operands)
+    log = ptxas_log()
+    kernels = {kernel for kernel, *_ in ptxas.REPORT.findall(log)}
+    assert len(kernels) >= sum(len(each) > 1 for each in offered.values()) > 0
+    if name in ("mamba-2", "gla"):  # These have one warpgroup, which trades no registers.
+        assert not re.search(r"\b[1-9]\d* bytes spill|\bC75(?!19)\d\d\b", log), log
+    else:
+        ptxas.assert_clean(log, kernels)
