@@ -2,9 +2,10 @@
 
 import os
 import re
+import resource
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from jaxtrain.errors import RunError, UserError
@@ -30,6 +31,15 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("JAXTRAIN_CACHE"):
         return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxtrain"
+
+
+def allow_open_files(more: int) -> None:
+    """As far as the hard limit allows. The soft one is often as low as 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if more and soft != resource.RLIM_INFINITY:
+        wanted = soft + more if hard == resource.RLIM_INFINITY else min(soft + more, hard)
+        with suppress(OSError, ValueError):  # macOS has a further limit of its own.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def write_atomically(path: Path, text: str | Iterable[str]) -> None:

@@ -34,17 +34,15 @@ class DocumentRows:
         starts, ends = chosen.ranges().T
         self._joints = np.append(0, np.cumsum(ends - starts))
         self._shifts = starts - self._joints[:-1]
-        self._bounds = self._joints[[0, -1]]
-        if not pack and len(starts):
-            offsets = self.store.offsets
-            joined = np.interp(offsets, chosen.ranges().ravel(), self._joints.repeat(2)[1:-1])
-            self._bounds = np.union1d(joined.astype(np.int64), self._joints)
-        rows = -(-np.maximum(np.diff(self._bounds) - 1, 0) // seq_len)
-        self._first_rows = np.append(0, np.cumsum(rows))
+        self.digest = hash_of([chosen.digest(), seq_len, pack])
+        if pack or not len(starts):
+            runs = self._runs(self._joints[[0, -1]])
+        else:
+            runs = cached_arrays("rows", self.digest, lambda: self._runs(self._documents(chosen)))
+        self._bounds, self._first_rows = runs["bounds"], runs["first_rows"]
         self.examples, self.tokens = chosen.count(), int(self._joints[-1])
         self.targets = max(0, self.tokens - self.examples)
         self.positions = max(0, self.tokens - 1) if pack else self.targets
-        self.digest = hash_of([chosen.digest(), seq_len, pack])
 
     def __len__(self) -> int:
         return int(self._first_rows[-1])
@@ -74,6 +72,16 @@ class DocumentRows:
             segments=real(is_first.cumsum(1)[:, :-1], PADDING),
             weights=real(~is_first[:, 1:]).astype(np.float32),
         )
+
+    def _documents(self, chosen: Selection) -> np.ndarray:
+        edges = self._joints.repeat(2)[1:-1]
+        joined = np.interp(self.store.offsets, chosen.ranges().ravel(), edges)
+        return np.union1d(joined.astype(np.int64), self._joints)
+
+    def _runs(self, bounds: np.ndarray) -> dict[str, np.ndarray]:
+        """The stretches of tokens that each start a row."""
+        rows = -(-np.maximum(np.diff(bounds) - 1, 0) // self._seq_len)
+        return {"bounds": bounds, "first_rows": np.append(0, np.cumsum(rows))}
 
 
 class ExampleRows:

@@ -22,12 +22,16 @@ from jaxtrain.data.cache import FORMAT, Content, cached, hash_of
 from jaxtrain.data.encoding import LARGEST_ID, Encoder, Run, locate
 from jaxtrain.data.examples import IGNORED
 from jaxtrain.data.readers import files_behind, format_of, is_megatron, open_megatron
+from jaxtrain.data.readers.megatron import map_tokens
 from jaxtrain.data.tokenizers import Tokenizer
 from jaxtrain.errors import UserError
+from jaxtrain.files import allow_open_files
 
 log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 10
+_MAPS_OF_A_PAIR = 8
+"""With those of its split and its rows. Each holds a file open."""
 _BLOCK_TOKENS = 2**22
 _DTYPES = {"offsets": "<i8", "keys": "<u4", "labels": "<i4", "needs": "<i4", "targets": "<i4"}
 
@@ -75,7 +79,8 @@ def tokenise(
 ) -> list[Store]:
     """One store for each Megatron pair that can be read in place, and one for all other files."""
     pairs = [path for path in files if objective == "lm" and is_megatron(path)]
-    others = [path for path in files if path not in pairs]
+    others = [path for path in files if objective != "lm" or not is_megatron(path)]
+    allow_open_files(_MAPS_OF_A_PAIR * len(pairs))
     stores = [_encoded(others, columns, tokenizer, objective)] if others else []
     return stores + [_in_place(path) for path in pairs]
 
@@ -99,10 +104,9 @@ def _encoded(
 
 def _in_place(file: Path) -> Store:
     content = Content(files_behind(file))
-    tokens, offsets = open_megatron(file)
 
     def runs() -> Iterator[Run]:
-        done = 1
+        (tokens, offsets), done = open_megatron(file), 1
         for start in range(0, len(tokens), _BLOCK_TOKENS):
             ids = tokens[start : start + _BLOCK_TOKENS]
             if ids.min() < 0 or int(ids.max()) > LARGEST_ID:
@@ -115,7 +119,9 @@ def _in_place(file: Path) -> Store:
         with content.unchanged():
             _write_facts(path, _write(path, runs(), None, 1), {"Tokens"}, {})
 
-    return cached("tokens", content.hash(), write, lambda path: _read(path, [file], tokens))
+    return cached(
+        "tokens", content.hash(), write, lambda path: _read(path, [file], map_tokens(file))
+    )
 
 
 def _read(path: Path, files: list[Path], tokens: np.ndarray | None = None) -> Store:

@@ -1,13 +1,16 @@
 """What a process does once, before JAX starts."""
 
 import argparse
+import os
 import sys
+from contextlib import suppress
 
 import jax
 
 from jaxtrain.allocator import take_gpu_memory, tune_allocator
 from jaxtrain.config import Config, load_config
 from jaxtrain.errors import UserError
+from jaxtrain.files import cache_dir
 from jaxtrain.monitor.display import log_to_stderr
 from jaxtrain.parallel.hosts import is_primary, join_hosts, start_devices
 
@@ -25,10 +28,21 @@ def start_process(cpu_devices: int | None = None) -> None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", cpu_devices)
     join_hosts()
-    if start_devices()[0].platform == "cpu" and jax.process_count() > 1:
-        # With a warm cache, JAX 0.12.1's CPU processes deadlock inside the step.
-        jax.config.update("jax_enable_compilation_cache", False)
+    _cache_programs(start_devices()[0].platform)
     log_to_stderr(verbose=is_primary())
+
+
+def _cache_programs(platform: str) -> None:
+    """Several processes get no cache unasked: they must all hit or all miss, to tune together."""
+    if jax.process_count() > 1:
+        if platform == "cpu":  # With a warm cache, JAX 0.12.1's deadlock inside the step.
+            jax.config.update("jax_enable_compilation_cache", False)
+    elif jax.config.jax_compilation_cache_dir is None:
+        with suppress(OSError):
+            (folder := cache_dir() / "compiled").mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def start_recipe() -> Config:

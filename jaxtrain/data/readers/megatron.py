@@ -59,7 +59,13 @@ def open_megatron(path: Path) -> tuple[np.ndarray, np.ndarray]:
     if not len(firsts) or firsts[0] or firsts[-1] != len(lengths) or np.diff(firsts).min() < 0:
         raise _damaged(index, "its documents do not cover its sequences in order")
     offsets = np.append(starts[firsts[firsts < len(lengths)]] // dtype.itemsize, count)
-    return np.memmap(data, dtype, "r"), offsets[np.append(True, offsets[1:] > offsets[:-1])]
+    return map_tokens(path), offsets[np.append(True, offsets[1:] > offsets[:-1])]
+
+
+def map_tokens(path: Path) -> np.ndarray:
+    """Those of a pair that `open_megatron` has accepted. It reads only the index's header."""
+    data, index = files_behind(path)
+    return np.memmap(data, _read_index(index)[0], "r")
 
 
 def read_documents(path: Path) -> Iterator[Located]:

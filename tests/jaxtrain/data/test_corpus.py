@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import re
+import resource
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -124,6 +125,30 @@ def test_a_megatron_pair_is_used_in_place_and_equals_its_copy(monkeypatch):
     assert (pair.digest, pair.vocab_size, pair.tokenizer) == (copy.digest, 60_001, None)
     assert pair.train(np.arange(2)).targets.tolist() == [[2, 3, 4, 60_000], [5, 6, 0, 0]]
     assert len(prepare(DataConfig(train="a.bin", seq_len=4), "sft").train) == 1
+
+
+def write_pairs(count):
+    index = struct.pack("<QBQQ1i1q2q", 1, 8, 1, 2, 3, 0, 0, 1)
+    for n in range(count):
+        write({f"p/{n}.idx": b"MMIDIDX\0\0" + index, f"p/{n}.bin": struct.pack("<3H", n, 1, 2)})
+    return DataConfig(train="p", seq_len=2, pack=False)
+
+
+def test_a_second_start_reads_no_index_and_finds_no_documents_rows_again(monkeypatch):
+    config = write_pairs(1)
+    first = prepare(config, "lm").train(np.arange(1))
+    monkeypatch.delattr(store, "open_megatron")
+    monkeypatch.delattr("jaxtrain.data.rows.DocumentRows._documents")
+    np.testing.assert_array_equal(prepare(config, "lm").train(np.arange(1)), first)
+
+
+def test_more_pairs_than_the_soft_limit_on_open_files_allows_are_read():
+    config, before = write_pairs(30), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len([*Path("/dev/fd").iterdir()]) + 30, before[1]))
+    try:
+        assert len(prepare(config, "lm").train) == 30
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
 def test_a_cut_store_and_a_killed_writers_leftovers_are_replaced():

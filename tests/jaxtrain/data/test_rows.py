@@ -19,7 +19,8 @@ from jaxtrain.data.store import Sequences
 
 def store_of(lengths):
     """Each token's id is its index."""
-    return Sequences(np.arange(sum(lengths)), np.cumsum([0, *lengths]), np.arange(len(lengths)))
+    offsets = np.cumsum([0, *lengths])
+    return Sequences(np.arange(sum(lengths)), offsets, np.arange(len(lengths)), str(lengths))
 
 
 def test_packed_rows_mark_documents_and_train_on_their_ends():

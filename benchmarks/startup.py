@@ -1,0 +1,104 @@
+"""Times whole commands, from their launch: help, a mistake, and a run up to its first step."""
+
+import argparse
+import json
+import os
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.report import report
+
+JAXTRAIN = [sys.executable, "-m", "jaxtrain"]
+DOCUMENT = 100
+"""Tokens. Short documents are the hard case, since the index grows with their number."""
+
+
+def seconds_to_exit(code: int, *arguments: str) -> float:
+    started = time.perf_counter()
+    done = subprocess.run([*JAXTRAIN, *arguments], capture_output=True, text=True)
+    assert done.returncode == code, done.stderr
+    return time.perf_counter() - started
+
+
+def first_step(*overrides: str) -> tuple[float, float]:
+    """The seconds until a new run of the quickstart has logged a step, and its peak megabytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*JAXTRAIN, "train", "quickstart", f"run.dir={folder}", *overrides]
+        metrics, started = Path(folder, "metrics.jsonl"), time.perf_counter()
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+            while not (metrics.exists() and metrics.stat().st_size):
+                assert run.poll() is None, run.communicate()[1]
+                time.sleep(0.01)
+            seconds, status = time.perf_counter() - started, Path(f"/proc/{run.pid}/status")
+            peak = int(status.read_text().split("VmHWM:")[1].split()[0])
+            run.kill()
+    return seconds, peak / 1024
+
+
+def write_jsonl(stem: Path, tokens: np.ndarray) -> Path:
+    with (path := stem.with_suffix(".jsonl")).open("w") as file:
+        file.writelines(json.dumps({"text": row.tobytes().decode()}) + "\n" for row in tokens)
+    return path
+
+
+def write_megatron(stem: Path, tokens: np.ndarray) -> Path:
+    count = len(tokens)
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 1, count, count + 1)
+    index = (np.full(count, DOCUMENT, "<i4"), DOCUMENT * np.arange(count), np.arange(count + 1))
+    stem.with_suffix(".idx").write_bytes(header + b"".join(part.tobytes() for part in index))
+    tokens.tofile(stem.with_suffix(".bin"))
+    return stem
+
+
+CORPORA: dict[str, tuple[Callable[[Path, np.ndarray], Path], str]] = {
+    "JSONL, packed": (write_jsonl, "data.pack=true"),
+    "JSONL, not packed": (write_jsonl, "data.pack=false"),
+    "Megatron": (write_megatron, "data.pack=true"),
+}
+
+
+def compare_corpora(folder: Path, documents: int, rounds: int) -> None:
+    for number, (name, (write, setting)) in enumerate(CORPORA.items()):
+        sides = []
+        for count in (documents, 10 * documents):
+            tokens = np.random.default_rng(0).integers(97, 123, (count, DOCUMENT), np.uint8)
+            path = write(folder / f"{number}-{count}", tokens)
+            sides.append([f"data.train={path}", "data.eval=null", setting])
+        time.sleep(2)  # The hash of a file that has just changed is not remembered.
+        _, *measured = ([first_step(*side) for side in sides] for _ in range(1 + rounds))
+        small, large = np.moveaxis(np.array(measured), 1, 0)
+        seconds, memory = np.median(large / small, axis=0).tolist()
+        report(corpus=name, tokens=documents * DOCUMENT, time_at_10x=seconds, memory_at_10x=memory)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--documents", type=int, default=200_000, help="0 leaves the corpora out")
+    args = parser.parse_args()
+
+    def median(action: Callable[[], float]) -> float:
+        return statistics.median(action() for _ in range(args.rounds))
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["JAXTRAIN_CACHE"] = folder
+        os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+        report(what="first step, with an empty cache", seconds=first_step()[0])
+        report(what="first step", seconds=median(lambda: first_step()[0]))
+        report(what="--help", seconds=median(lambda: seconds_to_exit(0, "--help")))
+        mistake = ("train", "quickstart", "optimizer.learning_rte=1")
+        report(what="a config error", seconds=median(lambda: seconds_to_exit(2, *mistake)))
+        if args.documents:
+            compare_corpora(Path(folder), args.documents, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
