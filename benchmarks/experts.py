@@ -27,7 +27,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_intermixed_args()
 
-    contestants = {"jaxtrain, dense twin": [*SIDES["jaxtrain"], *WORKLOAD]}
+    contestants = {"jaxtrain, dense twin": [*SIDES["jaxtrain"], *WORKLOAD, *args.overrides]}
     for experts in (4, 32):
         for name, side in SIDES.items():
             model = [*SPARSE, f"model.experts={experts}", *args.overrides]

@@ -12,7 +12,7 @@ import jaxtrain
 from benchmarks.contestant import random_tokens, rows_of
 from jaxtrain.config import Config
 from jaxtrain.islands.step import IslandStep
-from jaxtrain.plan.collectives import size_of
+from jaxtrain.plan.hlo import size_of
 
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)\((.*)"

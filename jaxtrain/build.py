@@ -15,7 +15,7 @@ from jaxtrain.islands.diloco import DilocoStep
 from jaxtrain.islands.lockstep import DemoStep, Int8Step
 from jaxtrain.islands.overlapped import OverlappedStep
 from jaxtrain.layers.weights import named_weights
-from jaxtrain.layout import check_layout, check_own_parts, is_pipelined
+from jaxtrain.layout import check_layout, check_own_parts
 from jaxtrain.models.custom import adopt, construct
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.patterns import select
@@ -96,7 +96,7 @@ def build_step(
         folder = local_folder("memory.dir", memory.dir) if memory.dir else user_path(config.run.dir)
         shelf = Disk(folder) if memory.stream == "disk" else Host()
         return StreamedStep(loss, update, Fabric(mesh, ()), seed, shelf, memory.layers or 1)
-    if not is_pipelined(config, mesh.shape["pipeline"]):
+    if not config.is_pipelined(mesh.shape["pipeline"]):
         return (OffloadedStep if memory.offload_optimizer else WholeStep)(loss, update, mesh, seed)
     pipeline, ranks = config.pipeline, mesh.shape["pipeline"]
     plan = plan_stages(blueprint, pipeline, ranks, config.train, config.data.seq_len)

@@ -1,9 +1,11 @@
 """Failures that one message explains, with no traceback."""
 
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import cache
 
 failure_listeners: list[Callable[[int], None]] = []
 """Told the exit code when this process is about to end, perhaps without the others."""
@@ -75,9 +77,16 @@ def either(choices: Iterable[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
+@cache
+def divisors_of(number: int) -> tuple[int, ...]:
+    """In rising order."""
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return tuple(sorted({*small, *(number // n for n in small)}))
+
+
 def divisors(number: int, most: int = 8) -> str:
     """The smallest divisors of `number`, as alternatives."""
-    return either([n for n in range(1, min(number, 4096) + 1) if number % n == 0][:most])
+    return either(divisors_of(number)[:most])
 
 
 def suggest(found: str, choices: Iterable[str], synonyms: Mapping[str, str] | None = None) -> str:

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxtrain.config import Config
-from jaxtrain.errors import UserError, either
+from jaxtrain.errors import UserError, divisors_of, either
 from jaxtrain.imported import takes
 from jaxtrain.layers.context import Execution
 from jaxtrain.layers.weights import dotted
@@ -20,7 +20,6 @@ from jaxtrain.objectives.plain import Joint, Plain
 from jaxtrain.parallel.dispatch import MoeConfig
 from jaxtrain.parallel.rules import check_divides, named_axes, shards
 from jaxtrain.parallel.spans import Spans
-from jaxtrain.pipeline.config import PipelineConfig
 from jaxtrain.pipeline.plan import check_pipeline
 from jaxtrain.train.memory import MemoryConfig
 from jaxtrain.train.state import Blueprint
@@ -37,11 +36,6 @@ _RECIPES = {
 class Layout(NamedTuple):
     execution: Execution
     attention_calls: list[attention.Call]
-
-
-def is_pipelined(config: Config, ranks: int) -> bool:
-    """On one rank the default schedule is what the plain step does with its microbatches."""
-    return ranks > 1 or config.pipeline != PipelineConfig()
 
 
 def check_layout(config: Config, mesh: Mesh) -> Layout:
@@ -66,7 +60,7 @@ def check_abstract_layout(config: Config, mesh: AbstractMesh, processes: int) ->
             )
         if config.islands:
             _check_ranks(mesh.size, processes, "islands.count", config.islands.count)
-        if is_pipelined(config, mesh.shape["pipeline"]):
+        if config.is_pipelined(mesh.shape["pipeline"]):
             _check_ranks(mesh.size, processes, "mesh.pipeline", mesh.shape["pipeline"])
             _check_memory_in_stages(config.memory)
             check_stages(config, mesh.shape["pipeline"], train.batch_size // shards("rows"))
@@ -108,7 +102,7 @@ def check_own_parts(config: Config, mesh: Mesh, blueprint: Blueprint, objective:
             "weights have none; name them, or use mesh.fsdp"
         )
     in_stages = "memory.stream" if config.memory.stream != "none" else ""
-    in_stages = "a pipeline" if is_pipelined(config, mesh.shape["pipeline"]) else in_stages
+    in_stages = "a pipeline" if config.is_pipelined(mesh.shape["pipeline"]) else in_stages
     if apart := "islands" if config.islands else in_stages:
         if is_joint:
             raise UserError(
@@ -134,15 +128,14 @@ def check_own_parts(config: Config, mesh: Mesh, blueprint: Blueprint, objective:
 
 def check_stages(config: Config, ranks: int, own_rows: int) -> None:
     """Refuses a schedule that does not fit the layers, or a device's rows of the batch."""
-    usable = [count for count in range(1, min(own_rows, 4096) + 1) if own_rows % count == 0]
+    usable = [*divisors_of(own_rows)]
     if layers := getattr(config.model, "layers", None):  # Or they are checked once they are built.
         check_pipeline(config.pipeline, ranks, config.train.microbatches, layers, usable=usable)
 
 
 def _check_ranks(devices: int, processes: int, key: str, ranks: int) -> None:
     """JAX cannot make a transfer of which only some shards go to another process."""
-    counts = (count for count in range(1, devices + 1) if devices % count == 0)
-    usable = [count for count in counts if count % processes == 0 or processes % count == 0]
+    usable = [n for n in divisors_of(devices) if n % processes == 0 or processes % n == 0]
     if ranks not in usable:
         raise UserError(
             f"{key}={ranks} must divide the {processes} processes, or be a multiple of "

@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from jaxtrain.pipeline.config import PipelineConfig
-
 if TYPE_CHECKING:
     from jaxtrain.config.schema import Config
 
@@ -13,7 +11,7 @@ def check_step(config: "Config") -> None:
     if (mean := config.averaging) and config.train.steps and mean.start > config.train.steps:
         raise ValueError(f"averaging.start={mean.start} is after train.steps={config.train.steps}")
     whole = {
-        "a pipeline": config.mesh.pipeline != 1 or config.pipeline != PipelineConfig(),
+        "a pipeline": config.is_pipelined(config.mesh.pipeline),
         "memory.stream": config.memory.stream != "none",
         "memory.offload_optimizer": config.memory.offload_optimizer > 0,
     }

@@ -124,6 +124,10 @@ class Config(Section):
             )
         return self.model
 
+    def is_pipelined(self, ranks: int) -> bool:
+        """On one rank the default schedule is what the plain step does with its microbatches."""
+        return ranks != 1 or self.pipeline != PipelineConfig()
+
     def build_mesh(self, devices: Sequence[Any]) -> Mesh:
         return self.mesh.build(devices, self.islands.count if self.islands else None)
 

@@ -60,8 +60,10 @@ class IslandStep(WholeStep):
         moving = first._replace(frozen={}, reference={})
         return first._replace(**self._on_all(program, moving))
 
-    def welcome(self, state: TrainState, before: int) -> TrainState:
-        """After a restore. The islands from number `before` on are new, and copies of another."""
+    def restored(self, state: TrainState, islands: int) -> TrainState:
+        """The islands from number `islands` on are new, and copies of another."""
+        if (before := islands) >= self.count:
+            return state
 
         def reset(each: Any, islands: Any) -> Any:
             def one(old: jax.Array, new: jax.Array) -> jax.Array:

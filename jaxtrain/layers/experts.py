@@ -32,10 +32,9 @@ class Weights(NamedTuple):
     down: Stack
     """`[experts, expert_dim, dim]`."""
 
-    def along_dim(self, collective: Callable[[Stack, int], jax.Array]) -> "Weights":
-        """`collective` gives each new kernel, from its stack and the axis that FSDP splits."""
-        wide = [replace(part, kernel=collective(part, 1)) for part in self.wide]
-        return Weights(wide, replace(self.down, kernel=collective(self.down, 2)))
+    def with_kernels(self, collective: Callable[[Stack], jax.Array]) -> "Weights":
+        *wide, down = (replace(part, kernel=collective(part)) for part in (*self.wide, self.down))
+        return Weights(wide, down)
 
 
 class _Arrival(NamedTuple):
@@ -112,7 +111,9 @@ class _Chunk:
         return way.sizes, self.config.kernel
 
     def _zeros(self, like: jax.Array) -> jax.Array:
-        return jnp.zeros((self.gates.size, like.shape[1]), like.dtype)
+        # A loop over layers would make a constant once, and then copy it in every turn.
+        zero = jnp.minimum(self.itinerary.order[0], 0).astype(like.dtype)
+        return jnp.broadcast_to(zero, (self.gates.size, like.shape[1]))
 
     def _total(self, by_copy: jax.Array) -> jax.Array:
         return self.itinerary.unsort(by_copy).sum(axis=1, dtype=jnp.float32).astype(by_copy.dtype)
@@ -146,7 +147,7 @@ def _forward(
     activation: Activation,
     config: MoeConfig,
 ) -> tuple[jax.Array, tuple]:
-    experts = len(weights.down.kernel) * shards("experts")
+    experts = weights.down.experts * shards("experts")
     itineraries = [Itinerary.of(part, experts) for part in _split(chosen, config)]
     chunks = _chunks(x, gates, itineraries, weights, activation, config)
     outputs, firsts = zip(*(chunk.forward() for chunk in chunks), strict=True)
@@ -162,7 +163,7 @@ def _backward(activation: Activation, config: MoeConfig, saved: tuple, dy: jax.A
     total = reduce(_add, dweights)
     if axes := mesh_axes("expert_embed"):
         scatter = partial(jax.lax.psum_scatter, axis_name=axes, tiled=True)
-        total = total.along_dim(lambda stack, dim: scatter(stack.kernel, scatter_dimension=dim))
+        total = total.with_kernels(lambda s: scatter(s.kernel, scatter_dimension=s.fsdp_axis))
     return jnp.concatenate(dx), None, jnp.concatenate(dgates), total
 
 
@@ -179,19 +180,21 @@ def _chunks(
 ) -> Iterator[_Chunk]:
     weights = jax.tree.map(lambda w: w.astype(x.dtype), weights)
     if axes := mesh_axes("expert_embed"):
-        weights = weights.along_dim(partial(_gathered, axes))
+        weights = weights.with_kernels(partial(_gathered, axes))
     for parts in zip(_split(x, config), _split(gates, config), itineraries, strict=True):
         yield _Chunk(*parts, weights, activation, config)
 
 
-def _gathered(axes: tuple[str, ...], stack: Stack, dim: int) -> jax.Array:
+def _gathered(axes: tuple[str, ...], stack: Stack) -> jax.Array:
+    dim = stack.fsdp_axis
     gather, shard = partial(jax.lax.all_gather, axis_name=axes, axis=dim, tiled=True), stack.kernel
     if not isinstance(stack.recipe, Fp8):
         return gather(shard)
     most = jnp.abs(shard).max(axis=(1, 2), keepdims=True).astype(jnp.float32)
-    exponent = scale_exponent(jax.lax.pmax(most, axes), E4M3)
+    exponent = scale_exponent(jax.lax.pmax(most, axes) if dim else most, E4M3)
     codes = gather(cast_scaled(shard, E4M3, exponent).view(jnp.uint8)).view(E4M3)
-    return (codes.astype(jnp.float32) * power_of_two(exponent)).astype(shard.dtype)
+    scales = power_of_two(exponent if dim else gather(exponent))
+    return (codes.astype(jnp.float32) * scales).astype(shard.dtype)
 
 
 def _split(by_token: jax.Array, config: MoeConfig) -> list[jax.Array]:

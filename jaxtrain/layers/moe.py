@@ -16,7 +16,7 @@ from jaxtrain.layers.mlp import MLP, Activation
 from jaxtrain.layers.router import Router
 from jaxtrain.layers.stack import Stack
 from jaxtrain.layers.weights import names_of, weight
-from jaxtrain.parallel.rules import Names, mesh_axes, per_device, spec
+from jaxtrain.parallel.rules import Names, by_whole_experts, mesh_axes, per_device, spec
 from jaxtrain.precision.packed import is_packed
 from jaxtrain.precision.recipes import Recipe
 
@@ -37,15 +37,14 @@ class Kernels(nnx.Module):
         a, b = None, None
         if (adapter := self.adapter) is not None:
             a, b = adapter.scale * adapter.a[...].astype(jnp.float32), adapter.b[...]
-        kernel = self.kernel.get_value()
-        stack = Stack(
-            kernel.unpacked() if is_packed(kernel) else kernel, a, b, may_copy, self.recipe
-        )
-        names = names_of(self.kernel)
+        kernel, names = self.kernel.get_value(), names_of(self.kernel)
+        stored = by_whole_experts(kernel.shape, names)
+        how = (may_copy, self.recipe, names.index("expert_embed") if stored == names else 0)
+        stack = Stack(kernel.unpacked() if is_packed(kernel) else kernel, a, b, *how)
         experts, inputs, outputs = (None if name == "expert_embed" else name for name in names)
-        specs: Any = (spec(*names), spec(experts, inputs, None), spec(experts, None, outputs))
+        specs: Any = (spec(*stored), spec(experts, inputs, None), spec(experts, None, outputs))
         widened = jax.tree.map(lambda w: w.astype(jnp.float32), stack)
-        return widened, Stack(specs[0], specs[1], specs[2], may_copy, self.recipe)
+        return widened, Stack(specs[0], specs[1], specs[2], *how)
 
 
 class Experts(nnx.Module):

@@ -8,6 +8,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxtrain.layers.context import Context
+from jaxtrain.layers.exact import exact_matmul
 from jaxtrain.layers.weights import Buffer, Exact, weight
 from jaxtrain.parallel.rules import constrain, per_device, spec
 from jaxtrain.parallel.spans import Spans
@@ -67,7 +68,7 @@ class Router(nnx.Module):
         """The experts and their gates, `[tokens, top_k]`. The number of experts stands for none."""
         routing, by_token = self.routing, spec("batch", None)
         kernel = constrain(constrain(self.kernel[...], "embed", None), None, None)
-        logits = jnp.dot(x.astype(jnp.float32), kernel, precision="highest")
+        logits = exact_matmul(x, kernel)
         logits = constrain(constrain(logits, "tokens", None), "batch", None)
         # Each prototype has a softmax of its own.
         logits = logits.reshape(len(x), routing.top_k if routing.prototypes else 1, -1)

@@ -7,6 +7,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
+from jaxtrain.parallel.rules import shards
 from jaxtrain.precision.formats import BLOCK
 from jaxtrain.precision.recipes import Microscaling, Operand, Recipe
 from kernels_pallas.grouped_matmul import grouped_matmul, grouped_outer
@@ -31,6 +32,13 @@ class Stack:
     """False in generation, whose few rows would not pay for a copy of every expert."""
     recipe: Recipe | None = field(default=None, metadata={"static": True})
     """It rounds the operands of the kernel's products, which then multiply in their own dtype."""
+    fsdp_axis: int = field(default=0, metadata={"static": True})
+    """The kernel's axis that is split until it is gathered."""
+
+    @property
+    def experts(self) -> int:
+        """That a device has once the kernel is gathered, given its shard."""
+        return len(self.kernel) * (1 if self.fsdp_axis else shards("expert_embed"))
 
     def with_padded_rank(self) -> Self:
         if self.a is None or self.b is None or not self.may_copy:

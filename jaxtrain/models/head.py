@@ -22,9 +22,6 @@ class Head(NamedTuple):
         logits, cap = self.vocabulary.logits(self.norm(hidden)), self.logit_cap
         return cap * jnp.tanh(logits / cap) if cap else logits
 
-    def cross_entropy(self, hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
-        return self.cross_entropy_with_z_loss(hidden, targets, weights, 0.0)[0]
-
     def cross_entropy_with_z_loss(
         self, hidden: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float
     ) -> tuple[jax.Array, jax.Array]:

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from flax import nnx
 from pydantic import model_validator
 
-from jaxtrain.errors import divisors, either
+from jaxtrain.errors import divisors, divisors_of, either
 from jaxtrain.layers.mlp import MLP
 from jaxtrain.layers.moe import Experts, MoE
 from jaxtrain.layers.router import Router, Routing
@@ -85,7 +85,7 @@ class Sparse(llama.LlamaLike):
         if groups > 1 and self.prototypes:
             raise ValueError("model.prototypes makes its own groups; set model.expert_groups=1")
         if groups > 1 and (left or size < 2):
-            fitting = [n for n in range(1, min(self.experts // 2, 64) + 1) if self.experts % n == 0]
+            fitting = [n for n in divisors_of(self.experts) if n <= min(self.experts // 2, 64)]
             raise ValueError(
                 f"model.expert_groups={groups} does not split model.experts={self.experts} into "
                 f"groups of 2 or more; use {either(fitting or [1])}"

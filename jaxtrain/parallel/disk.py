@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxtrain.errors import RunError, UserError
 from jaxtrain.files import explain_os_errors
-from jaxtrain.parallel.shelves import Shelf
+from jaxtrain.parallel.shelves import Shelf, shard_bytes
 
 _PAGE = 4096
 
@@ -90,7 +90,7 @@ def _allocate(file: int, size: int) -> bool:
 
 def _room_for(like: Any) -> int:
     indices = like.sharding.addressable_devices_indices_map(like.shape).values()
-    size = math.prod(like.sharding.shard_shape(like.shape)) * like.dtype.itemsize
+    size = shard_bytes(like)
     return len({*map(repr, indices)}) * _in_pages(size)
 
 

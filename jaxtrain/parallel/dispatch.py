@@ -8,6 +8,7 @@ that. So it holds a little more than an even share, and what is left comes in fu
 """
 
 import math
+from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
 import jax
@@ -72,9 +73,16 @@ class Round(NamedTuple):
         return self.hops[0].reversed().send(results, into, mesh_axes("experts"), self.collective)
 
     def _send(self, hop: Hop, rows: jax.Array, room: int) -> jax.Array:
-        # No result depends on the rows that stay unwritten, so they need not be cleared.
-        into = jax.lax.empty((room, rows.shape[1]), rows.dtype)
-        return hop.send(rows, into, mesh_axes("experts"), self.collective)
+        return hop.send(rows, _buffer(rows, room=room), mesh_axes("experts"), self.collective)
+
+
+@partial(jax.lax.composite, name="jaxtrain.buffer")
+def _buffer(rows: jax.Array, room: int) -> jax.Array:
+    """No result depends on the rows that stay unwritten, so they need not be cleared.
+
+    As a composite it stays in a loop over layers, which would otherwise copy it in every turn.
+    """
+    return jax.lax.empty((room, rows.shape[1]), rows.dtype)
 
 
 class Itinerary(NamedTuple):

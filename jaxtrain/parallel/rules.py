@@ -33,6 +33,7 @@ RULES: dict[str, tuple[str, ...]] = {
     "experts": ("expert",),
     "expert_embed": ("fsdp", "context"),
     "expert_mlp": ("tensor",),
+    "whole_experts": ("expert", "fsdp", "context"),  # see `by_whole_experts`
 }
 
 FOLDED = "folded"
@@ -41,6 +42,7 @@ FOLDED_RULES = RULES | {
     "experts": ("expert", "context", "tensor"),
     "expert_embed": ("fsdp",),
     "expert_mlp": (),
+    "whole_experts": ("expert", "context", "tensor", "fsdp"),
 }
 
 Names = tuple[str | None, ...]
@@ -82,13 +84,21 @@ def even_spec(shape: tuple[int, ...], *names: str | None) -> PartitionSpec:
     return spec(*(name if name and size % shards(name) == 0 else None for name, size in pairs))
 
 
+def by_whole_experts(shape: tuple[int, ...], names: Names) -> Names:
+    """FSDP deals out whole experts where it can, as only a first axis is gathered with no copy."""
+    is_split = names[:1] == ("experts",) and "expert_embed" in names and mesh_axes("expert_embed")
+    if not is_split or shape[0] % shards("whole_experts"):
+        return names
+    return ("whole_experts", *(None if name == "expert_embed" else name for name in names[1:]))
+
+
 def placement(weight: str, shape: tuple[int, ...], names: Names) -> Names:
     """`names` if they suit the weight. With none, FSDP takes the longest axis that it divides."""
     if not names:
         axes = [at for at, size in enumerate(shape) if size % shards("embed") == 0 and shape[1:]]
         longest = max(axes, key=shape.__getitem__, default=None)
         return tuple("embed" if at == longest else None for at in range(len(shape))) * bool(axes)
-    known = [name for name in RULES if name not in ("rows", "sequence", "batch", "tokens")]
+    known = ["embed", "heads", "mlp", "vocab", "experts", "expert_embed", "expert_mlp"]
     if unknown := [name for name in names if name is not None and name not in known]:
         raise UserError(
             f"the weight {weight} has the axis {unknown[0]!r}; {suggest(str(unknown[0]), known)}"

@@ -150,6 +150,10 @@ def _brought(array: jax.Array) -> jax.Array:
     return jax.device_put(array, jax.memory.Space.Device)
 
 
+def shard_bytes(like: Any) -> int:
+    return math.prod(like.sharding.shard_shape(like.shape)) * like.dtype.itemsize
+
+
 def is_on_devices(leaf: Any) -> bool:
     return not isinstance(leaf, Shelved | ShelvedShape) and leaf.sharding.memory_kind != HOST
 

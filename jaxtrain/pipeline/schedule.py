@@ -65,11 +65,6 @@ class Schedule:
         ranks = {a.stage: rank for rank, actions in enumerate(self.ranks) for a in actions}
         return tuple(ranks[stage] for stage in range(self.stages))
 
-    @cached_property
-    def is_split(self) -> bool:
-        """Whether any backward is done in two parts."""
-        return any(action.kind in "IW" for actions in self.ranks for action in actions)
-
     def needs(self, action: Action) -> tuple[Action, ...]:
         """The actions whose results this one reads."""
         kind, stage, microbatch = action

@@ -76,7 +76,8 @@ class Choice(NamedTuple):
 
     @property
     def is_pipelined(self) -> bool:
-        return self.grid.pipeline > 1 or self.schedule != "1f1b" or self.keep_gathered
+        is_plain = self.schedule == "1f1b" and not (self.stages_per_rank or self.keep_gathered)
+        return self.grid.pipeline > 1 or not is_plain
 
     @property
     def own_stages(self) -> int:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from jaxtrain.plan.choice import Choice
 from jaxtrain.plan.workload import Share, Workload
+from jaxtrain.train.config import CHUNK_TOKENS
+from kernels_pallas.cross_entropy.mosaic import chunk_tokens
 
 Bytes = dict[str, float]
 
@@ -16,7 +18,6 @@ _GRADIENT_COPIES = 0.75
 _EXPERT_BUFFERS = 3.0
 _KEPT_WHOLE = 0.5
 """In an unrolled step, XLA keeps some of the inputs that `tensor` has gathered."""
-_LOGITS, _MOST_LOGIT_ROWS = 5 * 2**27, 8192
 """In a chunk of the loss."""
 
 
@@ -30,9 +31,9 @@ class Rank(NamedTuple):
     is_last: bool = True
 
 
-def saved_bytes(work: Workload, choice: Choice, remat: str | None = None) -> float:
+def saved_bytes(work: Workload, choice: Choice) -> float:
     """What a layer keeps of a microbatch for its backward pass."""
-    w, remat = work.widths(choice.grid), remat or choice.remat
+    w, remat = work.widths(choice.grid), choice.remat
     if remat == "none":
         narrow = 1 / work.width if work.config.precision.matmul == "fp8" else 1
         elements = w.outputs + w.mixed + (w.inputs - w.mixed) * narrow + w.routed
@@ -132,7 +133,7 @@ def _total(parts: Iterable[tuple[Share, float]]) -> Share:
 def _in_backward(work: Workload, choice: Choice) -> float:
     """What one layer's backward pass makes, beside what was saved."""
     grid, w, tokens = choice.grid, work.widths(choice.grid), work.tokens(choice)
-    every, chunk = w.inputs + w.outputs + w.routed, work.config.train.chunk_tokens or 8192
+    every, chunk = w.inputs + w.outputs + w.routed, work.config.train.chunk_tokens or CHUNK_TOKENS
     again = every * tokens * work.width - saved_bytes(work, choice)
     elements = _GRADIENT_COPIES * (w.inputs + w.outputs) + _EXPERT_BUFFERS * w.routed + w.inside
     elements += 2 * w.stream * grid.tensor * (grid.tensor > 1)
@@ -152,7 +153,7 @@ def _gathered(work: Workload, choice: Choice) -> float:
 
 def _in_loss(work: Workload, choice: Choice) -> float:
     (rows, dim), tokens, width = work.table.local(choice.grid), work.tokens(choice), work.width
-    chunk = min(tokens, _MOST_LOGIT_ROWS, 1 << (_LOGITS // rows).bit_length() >> 1)
+    chunk = min(tokens, chunk_tokens(rows))
     gradient = 4 * rows * dim * work.table.is_trained
     scattering = 2 * gradient * (choice.grid.shards("embed") > 1)  # It is transposed first.
     return max(gradient + width * rows * (dim + chunk), scattering) + 3 * width * tokens * dim

@@ -11,9 +11,9 @@ from jaxtrain.allocator import uncollected
 from jaxtrain.config.schema import amend
 from jaxtrain.plan.absent import UNPOLISHED, absent_gpus, why_no_compiler
 from jaxtrain.plan.choice import Choice
-from jaxtrain.plan.collectives import count_collectives
 from jaxtrain.plan.compiling import compile_config
 from jaxtrain.plan.estimate import Estimate
+from jaxtrain.plan.hlo import count_collectives
 from jaxtrain.plan.search import MARGIN, Search
 from kernels_pallas.attention import resolve_backend
 

@@ -4,7 +4,6 @@ The executor is the real one. Each program is compiled where it would be run, an
 for as long as the executor holds it. So this needs no real device.
 """
 
-import math
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxtrain.parallel.shelves import HOST, Host, ShelvedShape
+from jaxtrain.parallel.shelves import HOST, Host, ShelvedShape, shard_bytes
 from jaxtrain.stages.fabric import Fabric, Like, Program, placed, resized
 
 
@@ -54,7 +53,9 @@ class Rehearsal(Fabric):
 
     def make(self, like: Any) -> Any:
         """An array of this shape, which takes memory from now on."""
-        return _ghost(like, [_Buffer(self._live, self._ranks_of(like.sharding.mesh), _bytes(like))])
+        return _ghost(
+            like, [_Buffer(self._live, self._ranks_of(like.sharding.mesh), shard_bytes(like))]
+        )
 
     def run(self, program: Program, mesh: Mesh, *arguments: Any) -> Any:
         leaves = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, _Ghost)]
@@ -138,7 +139,3 @@ def _ghost(like: Any, buffers: list[_Buffer]) -> _Ghost:
 
 def _plain(leaf: Any) -> Any:
     return placed(leaf, leaf.sharding.mesh) if isinstance(leaf, _Ghost) else leaf
-
-
-def _bytes(like: Any) -> int:
-    return math.prod(like.sharding.shard_shape(like.shape)) * like.dtype.itemsize

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from jaxtrain.config import Config
 from jaxtrain.errors import UserError
 from jaxtrain.parallel.rules import ISLAND
 from jaxtrain.plan.choice import Choice, Grid
@@ -31,13 +32,24 @@ _TRIES = 20
 """Of layouts that fit, before the keys that are held are taken to allow none."""
 
 
+def uncovered(config: Config) -> str | None:
+    """A setting whose memory the estimate would miss, and what to do about it."""
+    if config.memory.stream != "none":
+        return "memory.stream; set that to none"
+    if config.decoder.attention_dropout:
+        return "model.attention_dropout, which holds every score; set that to 0"
+    if config.train.objective != config.train.text_objective:
+        return f"train.objective={config.train.objective}; set the layout yourself"
+    return None
+
+
 class Search:
     def __init__(self, work: Workload, cluster: Cluster, gpus: int, processes: int = 0) -> None:
         """By default there is a process for each host."""
         config, self.work, self.cluster, self.gpus = work.config, work, cluster, gpus
         islands = config.islands.count if config.islands else 1
-        if config.memory.stream != "none":
-            raise UserError("the planner does not cover memory.stream; set that to none")
+        if setting := uncovered(config):
+            raise UserError(f"the planner does not cover {setting}")
         if gpus % islands:
             raise UserError(f"islands.count={islands} does not divide the {gpus} device(s)")
         processes = processes or math.ceil(gpus / cluster.host.gpus)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import product
 from typing import Any
 
@@ -11,14 +10,15 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jaxtrain.config import Config
 from jaxtrain.config.auto import held_keys
-from jaxtrain.errors import UserError
-from jaxtrain.layout import Layout, check_abstract_layout, is_pipelined
+from jaxtrain.errors import UserError, divisors_of
+from jaxtrain.layout import Layout, check_abstract_layout
 from jaxtrain.parallel.mesh import AXES
 from jaxtrain.parallel.rules import FOLDED, ISLAND
 from jaxtrain.parallel.spans import Spans
 from jaxtrain.plan.choice import Choice, Grid
 from jaxtrain.plan.cluster import Cluster
 from jaxtrain.plan.workload import Workload
+from jaxtrain.train.config import CHUNK_TOKENS
 
 _REMATS = ("none", "selective", "full", "streamed")
 _SCHEDULES = (
@@ -48,14 +48,14 @@ class Space:
     def grids(self) -> Iterator[Grid]:
         """Those that split the batch and the chief sizes evenly."""
         work, model, devices = self._work, self._config.decoder, self._devices
-        ranks = range(1 + is_pipelined(self._config, 1), min(model.layers, _MOST_RANKS) + 1)
+        ranks = range(1 + self._config.is_pipelined(1), min(model.layers, _MOST_RANKS) + 1)
         widest = max(self._cluster.links[0].gpus or devices, self._cluster.host.gpus)
         options = {
             "pipeline": [1] if self._is_one_program else ranks,
-            "tensor": [n for n in divisors(model.heads) if n <= widest],
-            "context": divisors(self._config.data.seq_len // 2 or 1),
-            "expert": divisors(getattr(model, "experts", 1)),
-            "fsdp": divisors(model.dim),
+            "tensor": [n for n in divisors_of(model.heads) if n <= widest],
+            "context": divisors_of(self._config.data.seq_len // 2 or 1),
+            "expert": divisors_of(getattr(model, "experts", 1)),
+            "fsdp": divisors_of(model.dim),
         }
 
         def fill(sizes: dict[str, int], left: int) -> Iterator[dict[str, int]]:
@@ -90,14 +90,14 @@ class Space:
         except UserError as error:
             self.obstacle = self.obstacle or str(error)
             return
-        counts = divisors(self._work.batch_size // grid.shards("rows"))
+        counts = [*divisors_of(self._work.batch_size // grid.shards("rows"))]
         pipelines: list[tuple] = [("1f1b", None, False)]
         zeros = range(4 if grid.data > 1 else 1)
         if grid.pipeline > 1:
             kept = self._options("keep_gathered", (False, True)[: 1 + (grid.fsdp > 1)])
             pipelines = [(*schedule, keeps) for schedule in self._schedules(grid) for keeps in kept]
             zeros, counts = zeros[:1], [n for n in counts if n >= grid.pipeline] or counts[-1:]
-        elif is_pipelined(self._config, 1):
+        elif self._config.is_pipelined(1):
             held = self._config.pipeline
             pipelines = [(held.schedule, held.stages_per_rank, held.keep_gathered)]
         savers: dict[str, Any] = {
@@ -116,7 +116,7 @@ class Space:
         work, held = self._work, self._held
         if work.has_backward and "remat" not in held and choice.remat != "streamed":
             remat = _REMATS[_REMATS.index(choice.remat) + 1]
-            if remat != "streamed" or work.tokens(choice) > 8192 * choice.grid.tensor:
+            if remat != "streamed" or work.tokens(choice) > CHUNK_TOKENS * choice.grid.tensor:
                 yield choice._replace(remat=remat)
         if "zero" not in held and choice.is_pipelined and choice.grid.data > 1 and not choice.zero:
             yield choice._replace(zero=1)
@@ -195,9 +195,3 @@ class Space:
 
 
 _SAVERS = ("remat", "offload_optimizer", "offload_activations")
-
-
-@cache
-def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})

@@ -55,7 +55,7 @@ class Speed:
             again = total(seconds).forward * (1.6 if choice.remat == "streamed" else 1)
             seconds["recomputation"] = Passes(0, again - last_product)
         busy = total(seconds)
-        seconds |= self._weights("layer", choice, busy)
+        seconds |= self._weights(choice, busy)
         if choice.offload_activations:
             away = machine.to_host(saved_bytes(work, choice))
             seconds["offloading"] = Passes(
@@ -204,12 +204,12 @@ class Speed:
             once = machine.all_to_all(grid, ("context",), head * heads)
         return Passes(once, once)
 
-    def _weights(self, part: str, choice: Choice, busy: Passes) -> Seconds:
+    def _weights(self, choice: Choice, busy: Passes) -> Seconds:
         gather, scatter = self._travel(choice.grid, choice.zero, choice.keep_gathered)
         back = exposed(gather + scatter, busy.inputs + busy.weights)
         late = back * scatter / (gather + scatter) if scatter else 0.0
         seconds = {"FSDP": Passes(exposed(gather, busy.forward), back - late, late)}
-        layer, left = self._work.share(part, choice.grid), busy.inputs + busy.weights - scatter
+        layer, left = self._work.share("layer", choice.grid), busy.inputs + busy.weights - scatter
         if choice.microbatches > 1:
             kept = layer.trained * (choice.grid.fsdp if choice.keep_gathered else 1)
             seconds["accumulation"] = Passes(0, 0, self._machine.memory(12 * kept))

@@ -1,7 +1,6 @@
 """The planner in a run: it chooses the layout for `mesh: auto`, and refuses one that cannot fit."""
 
 import logging
-import math
 import shlex
 from collections import Counter
 from typing import Any
@@ -11,15 +10,14 @@ import jax
 from jaxtrain.config import Config, auto
 from jaxtrain.config.load import validate
 from jaxtrain.errors import DoesNotFit, UserError
-from jaxtrain.islands.step import IslandStep
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.parallel.hosts import from_primary, together
-from jaxtrain.parallel.shelves import ShelvedShape, is_on_devices
+from jaxtrain.parallel.shelves import ShelvedShape, is_on_devices, shard_bytes
 from jaxtrain.plan import present
 from jaxtrain.plan.choice import Choice, Grid
 from jaxtrain.plan.cluster import Cluster, load_cluster
 from jaxtrain.plan.compiling import compile_step
-from jaxtrain.plan.search import MARGIN, Search, fewest_gpus
+from jaxtrain.plan.search import MARGIN, Search, fewest_gpus, uncovered
 from jaxtrain.plan.workload import Workload
 from jaxtrain.run.refit import full_devices, remaining_islands
 from jaxtrain.stages.step import StagedStep
@@ -57,7 +55,8 @@ def check_fit(config: Config, step: Step, batch: Any) -> None:
         return
     needed, source = _state_bytes(step), "its weights and optimizer state alone take"
     estimated = from_primary(lambda: _estimate(config, step))
-    if needed <= limit < (estimated * _DOUBT if estimated else needed * 4) and _can_compile(step):
+    at_most = estimated * _DOUBT if estimated else needed * 4
+    if needed <= limit < at_most and _can_compile(config, step):
         peaks = together(lambda: compile_step(step, batch, {}).peaks)
         needed, source = from_primary(lambda: max(peaks)), "its compiled step takes"
     if needed > limit:
@@ -108,20 +107,18 @@ def _what_would_fit(config: Config, margin: float) -> str:
 
 def _estimate(config: Config, step: Step) -> float | None:
     """None for what the planner does not cover."""
-    if not (
-        config.is_decoder and step.blueprint.kind is Decoder and config.memory.stream == "none"
-    ):
+    if not config.is_decoder or step.blueprint.kind is not Decoder or uncovered(config):
         return None
     devices, work = jax.device_count(), Workload(config, step.blueprint)
     choice = Choice.of(config, devices // (config.islands.count if config.islands else 1))
     return Search(work, present.guess_cluster(), devices).estimate(choice).peak
 
 
-def _can_compile(step: Step) -> bool:
+def _can_compile(config: Config, step: Step) -> bool:
     """A process cannot compile another's stage, and the islands' programs need their arrays."""
     if isinstance(step, StagedStep):
         return jax.process_count() == 1
-    return not isinstance(step, IslandStep)
+    return config.islands is None
 
 
 def _state_bytes(step: Step) -> int:
@@ -129,6 +126,5 @@ def _state_bytes(step: Step) -> int:
     by_mesh = Counter[Any]()
     for like in jax.tree.leaves(step.shapes):
         if not isinstance(like, ShelvedShape) and is_on_devices(like):
-            size = math.prod(like.sharding.shard_shape(like.shape)) * like.dtype.itemsize
-            by_mesh[like.sharding.mesh] += size
+            by_mesh[like.sharding.mesh] += shard_bytes(like)
     return max(by_mesh.values(), default=0)

@@ -12,7 +12,7 @@ import jax
 
 from jaxtrain.config import Config
 from jaxtrain.config.schema import amend
-from jaxtrain.errors import DoesNotFit, UserError
+from jaxtrain.errors import DoesNotFit, UserError, divisors_of
 from jaxtrain.layout import check_layout
 from jaxtrain.parallel.mesh import AXES
 
@@ -56,7 +56,8 @@ def fit_devices(config: Config, meant: int, devices: list) -> Config:
     """
     full, train = config.mesh.sizes(meant), config.train
     rows = train.microbatch_size / (full["data"] * full["fsdp"] * full["expert"])
-    sizes = map(_divisors, (full["tensor"], full["context"], full["expert"], len(devices)))
+    counts = (full["tensor"], full["context"], full["expert"], len(devices))
+    sizes = (reversed(divisors_of(count)) for count in counts)
     depths, cause = range(full["pipeline"], 0, -1), ""
     for ranks, tensor, context, expert, fsdp in itertools.product(depths, *sizes):
         data, left = divmod(len(devices), shards := ranks * tensor * context * expert * fsdp)
@@ -64,7 +65,7 @@ def fit_devices(config: Config, meant: int, devices: list) -> Config:
         if left or odd or shards > meant // full["data"]:
             continue
         fewest = math.ceil(own_rows * (full["context"] // context) / rows)
-        parts = min((n for n in _divisors(own_rows) if n >= fewest), default=own_rows)
+        parts = min((n for n in divisors_of(own_rows) if n >= fewest), default=own_rows)
         axes = dict(zip(AXES, (ranks, data, fsdp, expert, context, tensor), strict=True))
         fitted = amend(config, "mesh", **axes)
         # A schedule of one's own is written for its count of microbatches.
@@ -93,7 +94,7 @@ def fit_islands(config: Config, meant: int, devices: list) -> Config:
     before, train = config.islands.count, config.train
     count, left = divmod(len(devices) * before, meant)
     is_enough = partial(operator.le, train.microbatches * before / max(count, 1))
-    usable = _divisors(train.batch_size) if count and not left else []
+    usable = divisors_of(train.batch_size)[::-1] if count and not left else []
     for parts in (*filter(is_enough, usable[::-1]), *usable):
         fitted = amend(amend(config, "islands", count=count), "train", microbatches=parts)
         with suppress(UserError):
@@ -113,8 +114,3 @@ def remaining_islands(config: Config) -> Config:
     if left:
         raise DoesNotFit(f"{jax.device_count()} devices make no whole islands")
     return amend(config, "islands", count=count)
-
-
-def _divisors(number: int) -> list[int]:
-    """The largest first."""
-    return [n for n in range(number, 0, -1) if number % n == 0]

@@ -41,8 +41,6 @@ from jaxtrain.run.planned import check_fit
 from jaxtrain.run.rollback import Rollback
 from jaxtrain.run.room import check_room
 from jaxtrain.run.start import Start
-from jaxtrain.stages.pipelined import PipelineStep
-from jaxtrain.stages.streamed import StreamedStep
 from jaxtrain.train.divergence import WINDOW, Divergence
 from jaxtrain.train.hooks import Evaluate, Log, Periodic, Profile
 from jaxtrain.train.loop import Hook
@@ -83,8 +81,8 @@ class Run:
         if self._examples:
             check_fit(self.config, step, self._abstract_batch(step))
         from_primary(lambda: self._keep_plan(step))
-        if isinstance(step, StreamedStep):
-            together(step.reserve)
+        together(step.reserve)
+        if self.config.memory.stream != "none":
             from_primary(lambda: check_room(self.config, self._checkpoints, step, self.progress))
         if not self.progress.step:
             return self._first_state(step)
@@ -168,8 +166,10 @@ class Run:
         peak = config.log.peak_tflops or peak_tflops(kind, config.train.dtype)
         mirrors = Mirrors(config.log, self._folder.path, config.model_dump(), resumed, last)
         display = Display(last, config.log.every, "tokens" if self.data is None else "examples")
-        peak, loads = peak and peak * self.mesh.size, Periodic(config.log.expert_load_every, last)
-        return Log(metrics, display, peak, mirrors, self._timesheet, loads)
+        bulky = {"expert_load": Periodic(config.log.expert_load_every, last)}
+        return Log(
+            metrics, display, peak and peak * self.mesh.size, mirrors, self._timesheet, bulky
+        )
 
     def _guards(self, metrics: MetricsFile | None) -> list[Hook]:
         def before_saving() -> None:
@@ -221,7 +221,7 @@ class Run:
         if not self._examples:
             return
         with explain_os_errors(f"write {self._folder.pipeline}"):
-            if isinstance(step, PipelineStep):
+            if step.plan:
                 log.info("%s", step.plan.summary())
                 write_atomically(self._folder.pipeline, json.dumps(step.plan.to_json()))
             else:

@@ -14,7 +14,6 @@ from jaxtrain.config.load import validate
 from jaxtrain.errors import UserError
 from jaxtrain.files import explain_os_errors
 from jaxtrain.folder import RunFolder, changes
-from jaxtrain.islands.step import IslandStep
 from jaxtrain.monitor.metrics import iter_rows
 from jaxtrain.parallel.hosts import from_primary, together
 from jaxtrain.run.adapting import check_average, read_adapted, stored_islands
@@ -95,9 +94,7 @@ class Start:
                 f"the checkpoint of step {step} has the weight {lost[0]}, and the model has not; "
                 "change the model back, or set another run.dir"
             )
-        if isinstance(trainer, IslandStep) and trainer.count > stored_islands(checkpoint):
-            return trainer.welcome(state, stored_islands(checkpoint))
-        return state
+        return trainer.restored(state, stored_islands(checkpoint))
 
     def _check_retention(self) -> None:
         """Gives it the scores so far, and refuses new rules that would delete what was kept."""

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.parallel.rules import axes_in
-from jaxtrain.train.step import jit_on
+from jaxtrain.train.compiler import jit_on
 
 Like = jax.ShapeDtypeStruct
 

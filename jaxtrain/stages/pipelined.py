@@ -18,6 +18,8 @@ from jaxtrain.train.update import Update
 
 
 class PipelineStep(StagedStep):
+    plan: Plan
+
     def __init__(self, loss: Loss, update: Update, fabric: Fabric, seed: int, plan: Plan) -> None:
         super().__init__(loss, update, fabric, seed)
         blueprint, self._placement = loss.blueprint, plan.schedule.placement

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
+from jax.ad_checkpoint import Offloadable, checkpoint_name
 
 from jaxtrain.layers import linear, router
 from jaxtrain.layers.context import Execution
@@ -31,6 +31,26 @@ def _call(block: Any, *arguments: Any) -> Any:
     return block(*arguments)
 
 
+def _policy(remat: str, offloads: bool, is_built_in: bool) -> Callable[..., Any]:
+    """Other layers name nothing, so a selective remat keeps the results of their matmuls."""
+    policies, keeps_dots = jax.checkpoint_policies, remat == "selective" and not is_built_in
+    if not offloads:
+        named = policies.save_only_these_names(*_SAVED[remat])
+        return policies.dots_saveable if keeps_dots else named
+    named = policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=(),
+        names_which_can_be_offloaded=(_INPUT, *_SAVED[remat]),
+        offload_src="device",
+        offload_dst=HOST,
+    )
+
+    def policy(*equation: Any, **params: Any) -> Any:
+        is_kept = keeps_dots and policies.dots_saveable(*equation, **params)
+        return Offloadable("device", HOST) if is_kept else named(*equation, **params)
+
+    return policy
+
+
 def execute_blocks(
     blocks: Sequence[nnx.Module],
     hidden: jax.Array,
@@ -50,16 +70,7 @@ def execute_blocks(
     def rematerialised(prevent_cse: bool) -> Any:
         if config.remat == "none":
             return apply
-        policy = jax.checkpoint_policies.save_only_these_names(*_SAVED[config.remat])
-        if config.remat == "selective" and not isinstance(blocks[0], Block):
-            policy = jax.checkpoint_policies.dots_saveable  # Other layers name nothing.
-        if execution.offloads:
-            policy = jax.checkpoint_policies.save_and_offload_only_these_names(
-                names_which_can_be_saved=(),
-                names_which_can_be_offloaded=(_INPUT, *_SAVED[config.remat]),
-                offload_src="device",
-                offload_dst=HOST,
-            )
+        policy = _policy(config.remat, execution.offloads, isinstance(blocks[0], Block))
         return jax.checkpoint(apply, policy=policy, prevent_cse=prevent_cse)
 
     # Under `jit`, like blocks are traced once. A loop by itself keeps XLA from undoing the remat.

@@ -9,6 +9,7 @@ from jaxtrain.imported import Built, is_import_path
 from jaxtrain.section import Count, Natural, NonNegative, Section, Several, Text
 
 Backend = Literal["auto", "mosaic", "portable", "reference"]
+CHUNK_TOKENS = 8192
 _OBJECTIVES = ("lm", "sft", "dpo")
 
 
@@ -75,7 +76,7 @@ class TrainConfig(Section):
 
     @property
     def chunk(self) -> int | None:
-        return (self.chunk_tokens or 8192) if self.remat == "streamed" else None
+        return (self.chunk_tokens or CHUNK_TOKENS) if self.remat == "streamed" else None
 
     @property
     def microbatch_size(self) -> int:

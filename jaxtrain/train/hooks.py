@@ -88,12 +88,13 @@ class Log(Hook):
     """Of all the devices together."""
     mirrors: Mirrors
     timesheet: Timesheet
-    loads: Periodic
-    """When a row keeps each expert's load, which would otherwise be most of the file."""
+    bulky: dict[str, Periodic]
+    """Metrics that would be most of the file, and the steps after the first that keep each."""
 
     def record(self, row: Row) -> None:
-        if row["step"] > 1 and not self.loads.is_due(row["step"]):
-            row = {key: value for key, value in row.items() if key != "expert_load"}
+        spared = [key for key, when in self.bulky.items() if not when.is_due(row["step"])]
+        if row["step"] > 1:
+            row = {key: value for key, value in row.items() if key not in spared}
         if self.peak_tflops and "tflops" in row:
             row = row | {"mfu": row["tflops"] / self.peak_tflops}
         self.file.append(row)

@@ -17,7 +17,7 @@ from jaxtrain.layers.history import is_history
 from jaxtrain.layers.streams import RANDOM, Stream
 from jaxtrain.layers.weights import Buffer, dotted, named_weights, names_of
 from jaxtrain.models.decoder import Decoder
-from jaxtrain.parallel.rules import Names, even_spec, placement, spec
+from jaxtrain.parallel.rules import Names, by_whole_experts, even_spec, placement, spec
 from jaxtrain.parallel.shares import spread
 from jaxtrain.precision.packed import cast, is_packed
 from jaxtrain.train.memory import MemoryConfig, on_host, split_over_data
@@ -115,20 +115,19 @@ class Blueprint:
 
         shapes = jax.eval_shape(trace)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            for name, like in shapes.weights.items() if self.kind is not Decoder else ():
-                if name not in shapes.buffers and not is_packed(like):
+            for name, like in shapes.weights.items():
+                if self.kind is not Decoder and name not in shapes.buffers and not is_packed(like):
                     names[name] = placement(name, like.shape, names[name])
+            axes = {k: by_whole_experts(w.shape, names[k]) for k, w in shapes.weights.items()}
         weights, offloaded = shapes.weights, memory.offloaded(shapes.params)
 
         def place(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             # A leaf of the optimizer's state lies as its parameter does, if it has that shape.
             owner = self.owner(path)
             mirrors = owner is not None and leaf.shape == weights[owner].shape
-            split = (
-                spec(*names[owner]) if owner and mirrors else spread(leaf.shape if owner else ())
-            )
+            split = spec(*axes[owner]) if owner and mirrors else spread(leaf.shape if owner else ())
             if owner and is_packed(weights[owner]):
-                split = even_spec(leaf.shape, *names[owner])
+                split = even_spec(leaf.shape, *axes[owner])
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, split))
 
         def under_zero(stage: int, tree: Any) -> Any:

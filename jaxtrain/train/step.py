@@ -1,9 +1,6 @@
 """The training step, and its plain form: one jitted program over the whole mesh."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import wraps
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +10,11 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtrain.layers.router import Tally
 from jaxtrain.objectives import Terms
 from jaxtrain.parallel.rules import spec
+from jaxtrain.pipeline.plan import Plan
+from jaxtrain.train.compiler import jit_on
 from jaxtrain.train.gradients import Loss
 from jaxtrain.train.state import Params, TrainState, dropout_keys
 from jaxtrain.train.update import Update, squared_norm
-
-GPU_OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True}
-"""Overlaps collectives with compute. An option that `XLA_FLAGS` names is left to the user."""
 
 
 class Summary(NamedTuple):
@@ -33,6 +29,9 @@ class Summary(NamedTuple):
 
 class Step(ABC):
     """All processes call every method."""
+
+    plan: Plan | None = None
+    """Its stages and their schedule, if it is a pipeline."""
 
     def __init__(self, loss: Loss, update: Update, mesh: Mesh, seed: int) -> None:
         self._loss, self._update, self._seed = loss, update, seed
@@ -62,6 +61,13 @@ class Step(ABC):
     @abstractmethod
     def model(self, state: TrainState) -> Any:
         """The NNX module with the state's weights."""
+
+    def reserve(self) -> None:  # noqa: B027
+        """Takes any room that it needs off the devices, or refuses, before there is a state."""
+
+    def restored(self, state: TrainState, islands: int) -> TrainState:
+        """The state to go on from, given one that a run of so many islands had saved."""
+        return state
 
     def _advance(
         self, state: TrainState, grads: Params, summary: Summary
@@ -112,23 +118,3 @@ class WholeStep(Step):
         summary = Summary(terms, dict(enumerate(tallies)), square)
         state, metrics = self._advance(state, grads, summary)
         return state, metrics | self._loss.work(batch)
-
-
-def jit_on(
-    mesh: Mesh,
-    function: Callable[..., Any],
-    out_shardings: Any,
-    donated: int | tuple[()] = (),
-    gpu_options: dict[str, Any] | None = None,
-) -> Any:
-    @wraps(function)
-    def on_mesh(*arguments: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return function(*arguments)
-
-    device: Any = mesh.abstract_mesh.abstract_device
-    options = GPU_OPTIONS | (gpu_options or {}) if device.platform == "gpu" else {}
-    options = {k: v for k, v in options.items() if k not in os.environ.get("XLA_FLAGS", "")}
-    return jax.jit(
-        on_mesh, out_shardings=out_shardings, donate_argnums=donated, compiler_options=options
-    )

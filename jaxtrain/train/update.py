@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import optax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxtrain.objectives import Terms, minimised
 from jaxtrain.parallel.rules import constrain_like
@@ -14,6 +15,7 @@ from jaxtrain.parallel.shares import placed_as
 from jaxtrain.precision.formats import to_bfloat16
 from jaxtrain.precision.packed import cast
 from jaxtrain.train.state import Params, TrainState, rounding_key
+from kernels_pallas.target import Target
 
 
 def squared_norm(grads: Params, shapes: Params) -> jax.Array:
@@ -22,6 +24,16 @@ def squared_norm(grads: Params, shapes: Params) -> jax.Array:
     for name, grad in grads.items():
         alike[frozenset(jax.tree.leaves([*shapes[name].sharding.spec]))].append(grad)
     return jnp.float32(sum(optax.tree.norm(each, squared=True) for each in alike.values()))
+
+
+def _row_major(grad: jax.Array) -> jax.Array:
+    """As the weights lie.
+
+    A gradient that was scattered along its columns comes transposed. A GPU would update its weight
+    and moments in that layout, and then copy all of them back.
+    """
+    is_needed = Target.current().platform == "gpu" and grad.ndim > 1
+    return with_layout_constraint(grad, Layout(tuple(range(grad.ndim)))) if is_needed else grad
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,7 @@ class Update:
         step = state.step + 1
         is_finite = jnp.isfinite(jnp.stack([norm, *minimised(terms)])).all()
         grads = constrain_like({name: grads[name] for name in state.params}, self.shapes)
+        grads = jax.tree.map(_row_major, grads)
         old = constrain_like(cast(state.params, jnp.float32), self.shapes)
         factor = self.schedule(step)
         with placed_as(self.shapes):

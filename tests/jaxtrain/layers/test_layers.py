@@ -4,6 +4,7 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain.layers.dropout import dropout
+from jaxtrain.layers.exact import exact_matmul
 from jaxtrain.layers.linear import Linear
 from jaxtrain.layers.rope import Rope
 from jaxtrain.layers.vocabulary import Vocabulary
@@ -34,3 +35,14 @@ def test_dropout_keeps_the_mean_and_is_independent_between_sites():
     first, second = (np.asarray(dropout(ones, 0.25, keys, site)) for site in (0, 1))
     np.testing.assert_allclose([first.mean(), (first * second).mean()], 1, atol=0.02)
     np.testing.assert_allclose((first == 0).mean(), 0.25, atol=0.01)
+
+
+def test_bfloat16_inputs_meet_a_float32_kernel_with_none_of_its_bits_lost():
+    rng = np.random.default_rng(0)
+    x = jnp.asarray(rng.standard_normal((40, 24)), jnp.bfloat16)
+    kernel, dy = (rng.standard_normal(shape, np.float32) for shape in ((24, 8), (40, 8)))
+    y, pull = jax.vjp(exact_matmul, x, kernel)
+    (dx, dkernel), wide = pull(dy), np.asarray(x, np.float64)
+    np.testing.assert_allclose(y, wide @ kernel, rtol=0, atol=3e-6)
+    np.testing.assert_allclose(dkernel, wide.T @ dy, rtol=0, atol=5e-6)
+    np.testing.assert_allclose(np.asarray(dx, np.float64), dy @ kernel.T, rtol=0, atol=0.08)

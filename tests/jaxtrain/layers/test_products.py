@@ -13,8 +13,8 @@ from jaxtrain.layers.linear import Linear
 from jaxtrain.layers.stack import Stack
 from jaxtrain.parallel.mesh import MeshConfig
 from jaxtrain.precision.recipes import Fp8, Microscaling
+from jaxtrain.train.compiler import jit_on
 from jaxtrain.train.gradients import accumulate
-from jaxtrain.train.step import jit_on
 from tests.support import narrow, tiny
 
 RECIPES = {"fp8": Fp8(), "mxfp8": Microscaling("mxfp8")}

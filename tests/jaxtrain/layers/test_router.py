@@ -100,7 +100,8 @@ def test_evaluation_drops_no_token():
 def test_bfloat16_tokens_are_routed_in_float32():
     narrow = X.astype(jnp.bfloat16)
     found, expected = (route(PLAIN, x=x) for x in (narrow, narrow.astype(np.float32)))
-    jax.tree.map(np.testing.assert_array_equal, found, expected)
+    # The same exact products are summed in another order.
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=2e-6), found, expected)
 
 
 @pytest.mark.parametrize("last", [16, 17])

@@ -13,7 +13,7 @@ def test_a_schedule_may_mix_whole_and_split_backwards_and_place_stages_anywhere(
     lines = ["1F1 1F0 1I0 1B1 1W0", "0F1 0F0 2F0 2F1 2B0 2I1 0B0 0B1 2W1"]
     check_schedule(schedule := Schedule.parse(lines))
     assert (schedule.stages, schedule.microbatches, schedule.placement) == (3, 2, (1, 0, 1))
-    assert schedule.is_split and schedule.lines() == lines
+    assert schedule.lines() == lines
     assert schedule.ranks[0][2] == Action("I", 1, 0)
 
 

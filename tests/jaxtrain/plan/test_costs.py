@@ -12,8 +12,8 @@ from benchmarks.planner import PUBLISHED, published_rate
 from jaxtrain.plan import hardware
 from jaxtrain.plan.choice import Choice, Grid
 from jaxtrain.plan.cluster import load_cluster
-from jaxtrain.plan.collectives import count_collectives
 from jaxtrain.plan.hardware import Hardware
+from jaxtrain.plan.hlo import count_collectives
 from jaxtrain.plan.search import Search
 from jaxtrain.plan.workload import Workload
 from tests.support import tiny

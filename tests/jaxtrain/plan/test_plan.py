@@ -45,7 +45,7 @@ def search(*overrides, gpus=8, cluster="h100"):
     more=st.sampled_from(
         [
             *("lora.rank=2", "train.objective=dpo", "precision.matmul=fp8", "train.scan=true"),
-            *("model.attention_dropout=0.1", "optimizer.name=zo_sgd", "islands.count=2"),
+            *("model.dropout=0.1", "optimizer.name=zo_sgd", "islands.count=2"),
         ]
     ),
     layout=st.sampled_from(
@@ -66,7 +66,6 @@ def test_every_plans_overrides_pass_a_runs_checks(
     path = tmp_path_factory.mktemp("plan") / "run.yaml"
     path.write_text(f"extends: {tiny.CONFIG}\n{layout}")
     model = f"model={{family: {family}, layers: 4, dim: 48, heads: 4, vocab_size: 37}}"
-    more = "train.scan=true" if family == "gla" and "attention" in more else more
     given = [model, f"train.batch_size={rows}", more]
     found = answer.plan(str(path), given, gpus, None, 0)
     assert found["plans"] or "no mesh" in found["why_none"]
@@ -76,6 +75,14 @@ def test_every_plans_overrides_pass_a_runs_checks(
         assert str(Choice.of(config, gpus // islands)) == each["layout"]
         assert config.train.batch_size == rows
         check_layout(config, config.build_mesh(jax.devices()[:gpus]))
+
+
+@pytest.mark.parametrize(
+    "setting", ["memory.stream=host", "model.attention_dropout=0.1", "train.objective=mine.py:loss"]
+)
+def test_a_setting_whose_memory_it_would_miss_is_refused(setting):
+    with pytest.raises(jaxtrain.UserError, match=f"does not cover {setting.partition('=')[0]}"):
+        search(setting)
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import pytest
 
 import jaxtrain
 from benchmarks.absent_h100 import compile_programs, compile_step, h100s
+from benchmarks.audit import audit
 from jaxtrain.build import build_blueprint
 from jaxtrain.plan.rehearsal import device_peak
 
@@ -23,6 +24,31 @@ def elements(hlo, collective):
     for line in re.findall(rf"= (.*?) {collective}(?:-start)?\(", hlo):
         for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", line):
             yield dtype, math.prod(int(dim) for dim in dims.split(",") if dim)
+
+
+@newest_only
+@pytest.mark.parametrize(
+    ("name", "gpus", "most"),
+    [
+        ("llama3-1b", 1, {"copied": 1.2, "elementwise": 24, "gathered": 0, "exposed": 0}),
+        ("llama3-8b", 8, {"copied": 3.9, "elementwise": 13, "gathered": 4.3, "exposed": 0.6}),
+        ("qwen3-30b-a3b", 32, {"copied": 12.5, "elementwise": 10, "gathered": 2.1, "exposed": 6.7}),
+    ],
+)
+def test_a_step_has_no_float32_matmul_and_moves_no_more_gib_than_these(name, gpus, most):
+    config = jaxtrain.load_config(name, ["model.layers=4"])
+    found = audit(compile_step(config, gpus).as_text())
+    assert found.float32_matmuls == 0
+    sizes = {kind: getattr(found, kind) / 2**30 for kind in most}
+    assert all(most[kind] / 2 <= sizes[kind] <= most[kind] for kind in most), sizes
+
+
+def test_the_audit_sees_float32_matmuls_and_gathers_that_nothing_hides():
+    model = "model={layers: 2, dim: 256, heads: 4, vocab_size: 1024}"
+    config = jaxtrain.load_config("llama3-8b", [model, "data.seq_len=256", "train.dtype=float32"])
+    found = audit(compile_step(config, gpus=8).as_text())
+    assert found.float32_matmuls >= 3 * 7 * 2
+    assert 0 < found.exposed < found.exchanged and 0 < found.gathered < found.exchanged
 
 
 def test_llama3_8b_fits_8_h100s_with_our_kernel_and_scattered_gradients(capfd):

@@ -49,6 +49,7 @@ def test_the_gradients_are_those_of_plain_flax_on_the_real_rows():
         ("mesh={data: 2, fsdp: 4}", "train.microbatches=2", "memory.zero=2"),
         ("mesh={fsdp: 2, tensor: 4}", "train.remat=selective", "train.scan=true"),
         ("mesh={data: 4, tensor: 2}", "train.remat=full", "memory.offload_optimizer=1"),
+        ("train.remat=selective", "memory.offload_activations=true"),
         (*PIPELINE, "pipeline.schedule=zbv", "train.scan=true"),
         pytest.param((*PIPELINE, "train.remat=full"), marks=pytest.mark.slow),
         pytest.param(("memory.stream=host",), marks=pytest.mark.slow),
