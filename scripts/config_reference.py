@@ -26,6 +26,8 @@ train: {steps: 20000, batch_size: 64, microbatches: 8}
 
 - On the command line, `train.steps=100` sets a key, and `optimizer.clip_norm=null` clears one.
   `'optimizer={name: sgd, lr: 0.1}'` replaces a whole section.
+- `train.steps` replaces the `train.epochs` of a config beneath it, and the other way round. So do
+  `data.eval` and `data.eval_fraction`.
 - Paths, other than `extends`, are relative to the working directory.
 - `1e-4` is a number and `1e5` can be a count. A date is text.
 - An unknown key, a key that is given twice and a value of the wrong type are errors.

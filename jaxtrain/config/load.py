@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from jaxtrain.config import auto, syntax
 from jaxtrain.config.messages import explain
 from jaxtrain.config.schema import Config
-from jaxtrain.config.tree import Kind, extended, merge, read_tree
+from jaxtrain.config.tree import Kind, Tree, extended, merge, read_tree
 from jaxtrain.data.config import DataConfig
 from jaxtrain.errors import UserError
 from jaxtrain.hub import Repository
@@ -19,7 +19,24 @@ from jaxtrain.optim import groups
 # A wheel carries the configs inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).parents[1]
 _FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
-CONFIGS = Kind("config", _FOLDER, "model:, data: and train:", auto.extend)
+_ALTERNATIVES = {"train": ("steps", "epochs"), "data": ("eval", "eval_fraction")}
+
+
+def _giving_way(base: Tree, later: Tree) -> Tree:
+    """Without a key whose alternative is given later."""
+    base = dict(base)
+    for name, pair in _ALTERNATIVES.items():
+        old, new = base.get(name), later.get(name)
+        if isinstance(old, dict) and isinstance(new, dict) and any(map(new.get, pair)):
+            base[name] = {key: value for key, value in old.items() if key not in pair}
+    return base
+
+
+def _extend(base: Tree, later: Tree) -> Tree:
+    return auto.extend(_giving_way(base, later), later)
+
+
+CONFIGS = Kind("config", _FOLDER, "model:, data: and train:", _extend)
 
 
 def load_config(name: str | Path | dict[str, Any], overrides: Sequence[str] = ()) -> Config:
@@ -44,7 +61,7 @@ def with_overrides(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, 
     for override in overrides:
         _apply(given, override)
     asks_planner = auto.is_auto(given) and not auto.is_auto(tree)
-    tree = merge({}, auto.without_layout(tree) if asks_planner else tree)
+    tree = merge({}, _giving_way(auto.without_layout(tree) if asks_planner else tree, given))
     for override in overrides:
         _apply(tree, override)
     return tree

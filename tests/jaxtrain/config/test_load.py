@@ -79,7 +79,7 @@ def test_a_resolved_config_reads_back_the_same_here_and_in_plain_yaml(load, name
         ("train.steps=1.5", "train.steps must be a whole number"),
         ("train.steps=0", "train.steps must be greater than 0; found 0"),
         ("train.steps=null", "set train.steps or train.epochs"),
-        ("train.epochs=1", "both set"),
+        ("train={steps: 5, epochs: 1}", "both set"),
         (
             "train.remat=some",
             "train.remat must be 'none', 'selective', 'full' or 'streamed'; found 'some'",
@@ -131,3 +131,12 @@ def test_a_folder_does_not_hide_a_bundled_config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("quickstart").mkdir()
     assert load_config("quickstart").run.dir == "runs/quickstart"
+
+
+def test_a_later_key_replaces_its_alternative():
+    shorter = load_config({"extends": "quickstart", "train": {"epochs": 2}})
+    assert (shorter.train.steps, shorter.train.epochs, shorter.train.batch_size) == (None, 2, 8)
+    tree = {"extends": "quickstart", "train": {"epochs": 2}}
+    config = load_config(tree, ["train.steps=3", "data.eval_fraction=0.1"])
+    assert (config.train.steps, config.train.epochs) == (3, None)
+    assert (config.data.eval, config.data.eval_fraction) == (None, 0.1)
