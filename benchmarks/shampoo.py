@@ -4,8 +4,8 @@ They go one after the other, since a GPU cannot hold both. The roots are taken o
 and their time is spread over the default `refresh_every`.
 """
 
+import argparse
 import statistics
-import sys
 import time
 from itertools import pairwise
 
@@ -26,7 +26,11 @@ def seconds(settings: list[str]) -> list[float]:
     return [end - start for start, end in pairwise(ends)]
 
 
-def main(overrides: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    overrides = parser.parse_args().overrides
+
     adamw, shampoo = (seconds([*overrides, f"optimizer={each}"]) for each in OPTIMIZERS.values())
     base, plain = statistics.median(adamw), statistics.median(shampoo[:-1])
     roots, every = shampoo[-1] - plain, ShampooConfig().refresh_every
@@ -40,4 +44,4 @@ def main(overrides: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

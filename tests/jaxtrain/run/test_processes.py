@@ -162,3 +162,15 @@ def test_a_copy_between_processes_may_be_larger_than_a_user_can_lock_in_memory()
             ctypes.CDLL(None).unshare(0x10000000)
 
     tiny.finish(tiny.launch(["-c", LARGE_COPY], processes=2, preexec_fn=limit), seconds=90)
+
+
+def test_a_lone_process_keeps_its_programs_and_a_second_run_adds_none(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    kept = []
+    for name in ("cold", "warm"):
+        settings = [*tiny.run_settings(tmp_path, name), "train.steps=2"]
+        tiny.finish(tiny.launch(["-m", "jaxtrain", "train", tiny.CONFIG, *settings]))
+        kept.append({path.name for path in (tmp_path / "cache/compiled").iterdir()})
+    assert kept[0] == kept[1] and any("step" in name for name in kept[0])
+    assert tiny.metric(tmp_path / "cold", "loss") == tiny.metric(tmp_path / "warm", "loss")
