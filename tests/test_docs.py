@@ -42,7 +42,8 @@ def test_the_config_reference_is_what_make_docs_writes(capsys):
 def test_links_lead_to_files_and_their_headings():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
-            assert (path := page.parent / (target or page.name)).exists(), (page, target)
+            path = page.parent / (target or page.name)
+            assert path.exists(), (page, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
                 anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]

@@ -1,10 +1,16 @@
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from tests.support.tiny import ROOT
+
+
+def test_a_plain_installation_gets_no_jax_that_is_newer_than_the_tested_one():
+    pins = re.findall(r"^jax==([\d.]+)", (ROOT / "constraints/jax-newest.txt").read_text(), re.M)
+    assert f'"jax>={pins[0]},<={pins[-1]}"' in (ROOT / "pyproject.toml").read_text()
 
 
 @pytest.mark.slow
