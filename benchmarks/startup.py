@@ -28,8 +28,11 @@ def seconds_to_exit(code: int, *arguments: str) -> float:
     return time.perf_counter() - started
 
 
-def first_step(*overrides: str) -> tuple[float, float]:
-    """The seconds until a new run of the quickstart has logged a step, and its peak megabytes."""
+def first_step(*overrides: str) -> list[float]:
+    """The seconds until a new run of the quickstart has logged a step, and its KiB by then.
+
+    Those are its own, and then its peak with the pages of mapped files, which the kernel may drop.
+    """
     with tempfile.TemporaryDirectory() as folder:
         command = [*JAXTRAIN, "train", "quickstart", f"run.dir={folder}", *overrides]
         metrics, started = Path(folder, "metrics.jsonl"), time.perf_counter()
@@ -38,9 +41,11 @@ def first_step(*overrides: str) -> tuple[float, float]:
                 assert run.poll() is None, run.communicate()[1]
                 time.sleep(0.01)
             seconds, status = time.perf_counter() - started, Path(f"/proc/{run.pid}/status")
-            peak = int(status.read_text().split("VmHWM:")[1].split()[0])
+            sizes = dict(
+                line.split()[:2] for line in status.read_text().splitlines() if "kB" in line
+            )
             run.kill()
-    return seconds, peak / 1024
+    return [seconds, int(sizes["RssAnon:"]), int(sizes["VmHWM:"])]
 
 
 def write_jsonl(stem: Path, tokens: np.ndarray) -> Path:
@@ -75,13 +80,13 @@ def compare_corpora(folder: Path, documents: int, rounds: int) -> None:
         time.sleep(2)  # The hash of a file that has just changed is not remembered.
         _, *measured = ([first_step(*side) for side in sides] for _ in range(1 + rounds))
         small, large = np.moveaxis(np.array(measured), 1, 0)
-        seconds, memory = np.median(large / small, axis=0).tolist()
-        report(corpus=name, tokens=documents * DOCUMENT, time_at_10x=seconds, memory_at_10x=memory)
+        seconds, own, mapped = np.median(large / small, axis=0).tolist()
+        report(corpus=name, time_at_10x=seconds, memory_at_10x=own, with_mapped_files=mapped)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--documents", type=int, default=200_000, help="0 leaves the corpora out")
     args = parser.parse_args()
 
