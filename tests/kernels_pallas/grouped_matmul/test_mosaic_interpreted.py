@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from kernels_pallas import tuned
 from kernels_pallas.grouped_matmul import mosaic
 from tests.kernels_pallas.attention.test_mosaic_interpreted import races, watched
 from tests.support.grouped import assert_exact, bounds_of, operands
@@ -63,3 +64,16 @@ def test_a_missing_fence_or_wait_is_reported_as_a_race(missing, blocks, monkeypa
     # No other test uses these blocks, so none shares this trace.
     jax.block_until_ready(watched(mosaic.matmul)(x, w, bounds_of([64]), False, blocks=blocks))
     assert races(caplog)
+
+
+def test_the_narrower_tiling_with_its_deeper_ring_matches_float64(caplog):
+    sizes = (3, 0, 198, 89)
+    x, w, y = operands(301, 448, 320, sizes, "bfloat16")
+    with tuned.trying({}) as offered:
+        jax.eval_shape(lambda: mosaic.matmul(x, w, bounds_of(sizes), False, blocks=2))
+        jax.eval_shape(lambda: mosaic.matmul(y, w, bounds_of(sizes), True, blocks=2))
+        jax.eval_shape(lambda: mosaic.outer(x, y, bounds_of(sizes), blocks=2))
+    assert [choices[-1].width for choices in offered.values()] == [128] * 3
+    with tuned.trying({kernel: choices[-1] for kernel, choices in offered.items()}):
+        assert_exact(products(x, w, y, sizes, 2), x, w, y, sizes)
+    assert not races(caplog)
