@@ -1,10 +1,9 @@
 """A corpus that needs no download: the language reference that ships with Python."""
 
-import hashlib
 import json
 from pathlib import Path
 
-from jaxtrain.files import cache_dir, write_atomically
+from jaxtrain.data.cache import cached
 
 SPLITS = ("pydoc:train", "pydoc:eval")
 _HELD_OUT_EVERY = 10
@@ -37,7 +36,9 @@ def split_topics() -> dict[str, list[str]]:
 def write_split(name: str) -> Path:
     """A JSONL file of the split, named by its content, which differs between Pythons."""
     text = "".join(json.dumps({"text": document}) + "\n" for document in split_topics()[name])
-    path = cache_dir() / "pydoc" / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.jsonl"
-    if not path.exists():
-        write_atomically(path, text)
-    return path
+
+    def write(folder: Path) -> None:
+        (folder / "topics.jsonl").write_text(text, encoding="utf-8")
+
+    # Were each process to write it, one would replace the file while another reads it.
+    return cached("pydoc", text, write, lambda folder: (folder / "topics.jsonl").resolve(True))

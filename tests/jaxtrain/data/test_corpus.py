@@ -6,6 +6,7 @@ import re
 import resource
 import socket
 import struct
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -211,3 +212,11 @@ def test_the_held_out_documentation_shares_no_paragraph_with_the_rest():
     paragraphs = [" ".join(p.split()) for text in train + held_out for p in text.split("\n\n")]
     assert len(paragraphs) == len(set(paragraphs))
     assert 0.03 < len("".join(held_out)) / len("".join(train)) < 0.2
+
+
+def test_processes_that_start_together_get_one_file_of_the_documentation(monkeypatch):
+    together, topics = threading.Barrier(4), pydoc.split_topics()
+    monkeypatch.setattr(pydoc, "split_topics", lambda: (together.wait(), topics)[1])
+    with ThreadPoolExecutor(4) as pool:
+        files = pool.map(lambda name: pydoc.write_split(name).stat().st_ino, ["pydoc:train"] * 4)
+        assert len(set(files)) == 1
