@@ -79,7 +79,8 @@ def tokenise(
 ) -> list[Store]:
     """One store for each Megatron pair that can be read in place, and one for all other files."""
     pairs = [path for path in files if objective == "lm" and is_megatron(path)]
-    others = [path for path in files if objective != "lm" or not is_megatron(path)]
+    in_place = set(pairs)
+    others = [path for path in files if path not in in_place]
     allow_open_files(_MAPS_OF_A_PAIR * len(pairs))
     stores = [_encoded(others, columns, tokenizer, objective)] if others else []
     return stores + [_in_place(path) for path in pairs]

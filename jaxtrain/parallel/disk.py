@@ -90,8 +90,7 @@ def _allocate(file: int, size: int) -> bool:
 
 def _room_for(like: Any) -> int:
     indices = like.sharding.addressable_devices_indices_map(like.shape).values()
-    size = shard_bytes(like)
-    return len({*map(repr, indices)}) * _in_pages(size)
+    return len({*map(repr, indices)}) * _in_pages(shard_bytes(like))
 
 
 def _in_pages(size: int) -> int:

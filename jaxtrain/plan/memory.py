@@ -18,7 +18,6 @@ _GRADIENT_COPIES = 0.75
 _EXPERT_BUFFERS = 3.0
 _KEPT_WHOLE = 0.5
 """In an unrolled step, XLA keeps some of the inputs that `tensor` has gathered."""
-"""In a chunk of the loss."""
 
 
 class Rank(NamedTuple):

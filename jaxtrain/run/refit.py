@@ -94,8 +94,8 @@ def fit_islands(config: Config, meant: int, devices: list) -> Config:
     before, train = config.islands.count, config.train
     count, left = divmod(len(devices) * before, meant)
     is_enough = partial(operator.le, train.microbatches * before / max(count, 1))
-    usable = divisors_of(train.batch_size)[::-1] if count and not left else []
-    for parts in (*filter(is_enough, usable[::-1]), *usable):
+    usable = divisors_of(train.batch_size) if count and not left else ()
+    for parts in (*filter(is_enough, usable), *reversed(usable)):
         fitted = amend(amend(config, "islands", count=count), "train", microbatches=parts)
         with suppress(UserError):
             check_layout(fitted, fitted.build_mesh(devices))
