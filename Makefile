@@ -8,9 +8,9 @@ PINS := pyproject.toml $(wildcard constraints/*.txt)
 # JAX compresses its compilation cache with zstandard if it can, which is far quicker than zlib.
 TEST_TOOLS := pytest pytest-xdist pytest-timeout hypothesis zstandard
 READERS := orbax-checkpoint tensorboard wandb selenium ipykernel nbclient
-EXTRAS := datasets s3fs
+EXTRAS := datasets s3fs math-verify
 EVAL := lm-eval pytablewriter
-PEERS := torch transformers peft $(EVAL)
+PEERS := torch transformers peft trl math-verify $(EVAL)
 WORKERS := auto
 # A file's tests share compiled programs, so they go to one worker. conftest.py orders the files.
 PYTEST := -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist loadfile --no-loadscope-reorder

@@ -33,9 +33,9 @@ from jaxtrain.training.islands.overlapped import OverlappedUpdate
 from jaxtrain.training.loss import Loss
 from jaxtrain.training.memory import MemoryConfig
 from jaxtrain.training.objectives import REFERENCE, Objective
-from jaxtrain.training.objectives.dpo import DirectPreference, DpoConfig
 from jaxtrain.training.objectives.functions import Joint, JointObjective, Mean, MeanObjective
 from jaxtrain.training.objectives.lm import LanguageModelling
+from jaxtrain.training.objectives.registry import POST_TRAINING
 from jaxtrain.training.offload.layers import LayerOffloadEngine, LayerOffloadUpdate
 from jaxtrain.training.offload.optimizer import OffloadedUpdate
 from jaxtrain.training.pipeline.costs import plan_stages
@@ -45,12 +45,6 @@ from jaxtrain.training.step import Step
 from jaxtrain.training.two_pass import TwoPassEngine
 from jaxtrain.training.update import Update, UpdateRule
 from jaxtrain.training.zeroth_order import ZerothOrderEngine
-
-_OBJECTIVES: dict[str, Callable[[Config], Objective]] = {
-    "lm": lambda config: LanguageModelling(config.train.z_loss),
-    "sft": lambda config: LanguageModelling(config.train.z_loss),
-    "dpo": lambda config: DirectPreference(config.dpo or DpoConfig()),
-}
 
 
 def build_step(
@@ -104,7 +98,7 @@ def assemble_step(
     abstract = abstract.with_blocks(blocks) if blocks else abstract
     check_own_parts(config, mesh, abstract, objective)
     seed = config.run.seed
-    loss = Loss(abstract, objective, execution, train.batch_size, train.microbatches, seed)
+    loss = Loss(abstract, objective, execution, train.sequences, train.microbatches, seed)
     rule = _rule(config, loss, optimizer)
     if config.memory.stream != "none":
         return Step(LayerOffloadUpdate(rule, _layer_offload(config, loss, mesh)))
@@ -185,14 +179,22 @@ def _optimizer(config: Config, given: object) -> optax.GradientTransformation:
     return optax.GradientTransformationExtraArgs(*blamed)
 
 
+def _named_objective(config: Config) -> object:
+    if (name := config.train.objective) in POST_TRAINING:
+        return POST_TRAINING[name](getattr(config, name))
+    if name == config.train.text_objective:
+        return LanguageModelling(config.train.z_loss)
+    return find("train.objective", name)
+
+
 def _objective(config: Config, given: object) -> Objective:
     name = config.train.objective
-    if name not in _OBJECTIVES and given is not None:
+    if name != config.train.text_objective and given is not None:
         raise UserError(
             f"the program gives its own objective, so train.objective={name} would be ignored"
         )
     if given is None:
-        given = _OBJECTIVES[name](config) if name in _OBJECTIVES else find("train.objective", name)
+        given = _named_objective(config)
     if isinstance(given, type) and issubclass(given, Objective):
         with blamed_on(f"{given.__name__}()"):
             given = given()

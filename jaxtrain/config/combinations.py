@@ -4,6 +4,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.core.errors import UserError
 from jaxtrain.models.families.moe import MoeFamily
 from jaxtrain.monitor.metrics import TASK_PREFIX
+from jaxtrain.training.objectives.registry import POST_TRAINING
 
 
 def check_combinations(config: Config) -> None:
@@ -11,8 +12,11 @@ def check_combinations(config: Config) -> None:
         _check_layers(config)
     else:
         _check_other_model(config)
-    if config.dpo and config.train.objective != "dpo":
-        raise UserError("the dpo section needs train.objective=dpo; set that, or dpo=null")
+    for name in POST_TRAINING:
+        if getattr(config, name) and config.train.objective != name:
+            raise UserError(
+                f"the {name} section needs train.objective={name}; set that, or {name}=null"
+            )
     _check_experts(config)
     _check_best(config)
     _check_memory(config)
@@ -148,7 +152,7 @@ def _check_other_model(config: Config) -> None:
     }
     _refuse(f"model.family={family}", "is not a built-in language model", of_layers)
     of_text = {
-        f"train.objective={train.objective}": train.objective in ("sft", "dpo"),
+        f"train.objective={train.objective}": train.objective in ("sft", *POST_TRAINING),
         "train.z_loss": train.z_loss > 0,
         "the sample section": config.sample is not None,
         "eval.tasks": bool(config.eval.tasks),

@@ -29,8 +29,15 @@ from jaxtrain.training.divergence import RollbackConfig
 from jaxtrain.training.eval_config import EvalConfig, SampleConfig
 from jaxtrain.training.islands.config import DemoConfig, DilocoConfig, Int8Config
 from jaxtrain.training.memory import MemoryConfig
+from jaxtrain.training.objectives.distill import DistillConfig
 from jaxtrain.training.objectives.dpo import DpoConfig
+from jaxtrain.training.objectives.kto import KtoConfig
+from jaxtrain.training.objectives.orpo import OrpoConfig
+from jaxtrain.training.objectives.registry import POST_TRAINING
+from jaxtrain.training.objectives.reward import RewardModelConfig
+from jaxtrain.training.objectives.simpo import SimpoConfig
 from jaxtrain.training.pipeline.config import PipelineConfig
+from jaxtrain.training.rl.config import GrpoConfig
 
 
 class RunConfig(Section):
@@ -81,6 +88,12 @@ class Config(Section):
     moe: MoeConfig | None = None
     lora: LoraConfig | None = None
     dpo: DpoConfig | None = None
+    kto: KtoConfig | None = None
+    orpo: OrpoConfig | None = None
+    simpo: SimpoConfig | None = None
+    reward: RewardModelConfig | None = None
+    distill: DistillConfig | None = None
+    grpo: GrpoConfig | None = None
     sample: SampleConfig | None = None
     profile: ProfileConfig | None = None
     _provenance: _Provenance = PrivateAttr(default_factory=_Provenance)
@@ -90,8 +103,10 @@ class Config(Section):
     def _default_sections(cls, tree: Tree) -> Tree:
         """Fills in a required section that is absent, and the variant of one that names none."""
         tree = dict(tree)
+        objective = train.get("objective") if isinstance(train := tree.get("train"), dict) else None
         for name, field in cls.model_fields.items():
-            if field.is_required() and tree.get(name) is None:
+            is_required = field.is_required() or (name == objective and name in POST_TRAINING)
+            if is_required and tree.get(name) is None:
                 tree[name] = {}
             if isinstance(tag := field.discriminator, str) and isinstance(tree.get(name), dict):
                 first = variants(name)[0].model_fields[tag].default
@@ -101,8 +116,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _derive_defaults(self) -> Self:
-        if self.train.objective == "dpo":
-            self.fill(dpo=DpoConfig())
+        self.train.settle_sequences(self.grpo.group_size if self.grpo else 1)
         if isinstance(self.model, MoeFamily):
             self.fill(moe=MoeConfig())
         if isinstance(self.model, Family):

@@ -60,7 +60,7 @@ def check_abstract_layout(config: Config, mesh: AbstractMesh, processes: int) ->
         if size % shards("rows"):
             least = shards("rows") * train.microbatches
             raise UserError(
-                f"train.batch_size={train.batch_size} must be a multiple of {least}, which is "
+                f"{train.sequences_key}={train.sequences} must be a multiple of {least}, which is "
                 f"{named_axes('rows')} × train.microbatches={train.microbatches}"
             )
         if config.islands:
@@ -68,7 +68,7 @@ def check_abstract_layout(config: Config, mesh: AbstractMesh, processes: int) ->
         if config.is_pipelined(mesh.shape["pipeline"]):
             _check_ranks(mesh.size, processes, "mesh.pipeline", mesh.shape["pipeline"])
             _check_memory_in_stages(config.memory)
-            check_stages(config, mesh.shape["pipeline"], train.batch_size // shards("rows"))
+            check_stages(config, mesh.shape["pipeline"], train.sequences // shards("rows"))
         strategy, calls = None, list[attention.Call]()
         if isinstance(model, Family):
             strategy, calls = _check_decoder(config, model)

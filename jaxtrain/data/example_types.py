@@ -72,6 +72,17 @@ class Tokens(NamedTuple):
 Example = Document | Completion | Conversation | Preference | Tokens
 
 
+class Problem(NamedTuple):
+    """A prompt for the model to answer, with the rest of its record for the rewards."""
+
+    where: str
+    prompt: str | Conversation
+    """Plain text takes no chat template."""
+    ids: list[int]
+    """The prompt's tokens, up to where the model's answer begins."""
+    columns: Json
+
+
 class LocatedExample(NamedTuple):
     where: str
     """For error messages: "train.jsonl, line 3" or "train.parquet, row 7"."""

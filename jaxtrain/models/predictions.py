@@ -1,7 +1,7 @@
 """A language model's predictions of the next token, as an objective or a sampler reads them."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import chex
 import jax
@@ -31,6 +31,10 @@ class Predictions(ABC):
     def logits_at(self, index: jax.Array) -> jax.Array:
         """The logits at the positions `[batch, count]`, as `[batch, count, vocab_size]`."""
         return jnp.take_along_axis(self.logits(), index[:, :, None], axis=1)
+
+    def tempered(self, temperature: float) -> "Predictions":
+        """These predictions with every logit divided by a temperature."""
+        return self if temperature == 1 else Logits(self.logits() / temperature)
 
     def token_losses(self, targets: jax.Array) -> jax.Array:
         """Each target's cross-entropy, `[batch, seq_len]`."""
@@ -69,6 +73,12 @@ class FusedHead(Predictions):
     vocabulary: Vocabulary
     logit_cap: float | None
     execution: Execution
+    temperature: float = 1.0
+    """It divides the normalised hidden states. `logit_cap` has been divided by it already."""
+
+    def tempered(self, temperature: float) -> "FusedHead":
+        cap = self.logit_cap and self.logit_cap / temperature
+        return replace(self, logit_cap=cap, temperature=self.temperature * temperature)
 
     def logits(self) -> jax.Array:
         return self._project(self.hidden).reshape(self.rows, -1, self.vocabulary.size)
@@ -99,10 +109,17 @@ class FusedHead(Predictions):
         return self.vocabulary.cross_entropy(*inputs, z_loss=z_loss, soft_cap=cap, backend=backend)
 
     def _normalised(self) -> jax.Array:
-        return self.execution.map_chunks(self.norm, self.hidden)
+        return self.execution.map_chunks(self._norm, self.hidden)
+
+    def _norm(self, hidden: jax.Array) -> jax.Array:
+        normalised = self.norm(hidden)
+        if self.temperature == 1:
+            return normalised
+        # In float32, since a temperature that is rounded would shift every logit the same way.
+        return (normalised.astype(jnp.float32) / self.temperature).astype(normalised.dtype)
 
     def _project(self, hidden: jax.Array) -> jax.Array:
-        logits, cap = self.vocabulary.logits(self.norm(hidden)), self.logit_cap
+        logits, cap = self.vocabulary.logits(self._norm(hidden)), self.logit_cap
         return cap * jnp.tanh(logits / cap) if cap else logits
 
 

@@ -30,6 +30,7 @@ from jaxtrain.run.changes import LOAD_BALANCING_KEYS
 from jaxtrain.run.find_checkpoint import StoredStep, find_step
 from jaxtrain.run.run_dir import RunFolder
 from jaxtrain.run.vocab_checks import check_no_new_tokens, check_tokenizer
+from jaxtrain.training.objectives.registry import POST_TRAINING
 from jaxtrain.training.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -170,8 +171,7 @@ def _config_of(
     tree["checkpoint"] |= {"memory": None, "disk": None, "keep_best": None}
     tree["train"] |= {"steps": 1, "epochs": None, "attention": "auto"}
     tree["train"] |= {"linear_attention": "auto", "cross_entropy": "auto", "z_loss": 0.0}
-    if given.get("train.objective", "dpo") != "dpo":
-        tree["dpo"] = None
+    tree |= {name: None for name in POST_TRAINING if given.get("train.objective", name) != name}
     tree |= {"eval": {"max_rows": tree["eval"].get("max_rows")}, "sample": None}
     if "data.eval" in given:  # These were chosen for other data.
         tree["data"]["eval_fraction"] = tree["eval"]["max_rows"] = None

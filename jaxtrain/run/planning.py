@@ -66,7 +66,7 @@ def pipeline_plan(config: Config) -> Plan:
     if (ranks := config.mesh.pipeline) == -1:
         raise UserError("mesh.pipeline=-1 depends on the devices; set it to the number of ranks")
     vocab_size = config.decoder.vocab_size
-    check_stages(config, ranks, config.train.batch_size)
+    check_stages(config, ranks, config.train.sequences)
     if config.data.source:  # It is not imported.
         if not (vocab_size and config.data.has_seq_len):
             raise UserError("schedule reads no data.source; set model.vocab_size and data.seq_len")

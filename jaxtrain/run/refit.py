@@ -56,7 +56,7 @@ def fit_devices(config: Config, meant: int, devices: list) -> Config:
     depths, cause = range(full["pipeline"], 0, -1), ""
     for ranks, tensor, context, expert, fsdp in itertools.product(depths, *sizes):
         data, left = divmod(len(devices), shards := ranks * tensor * context * expert * fsdp)
-        local_batch, odd = divmod(train.batch_size, data * fsdp * expert or 1)
+        local_batch, odd = divmod(train.sequences, data * fsdp * expert or 1)
         if left or odd or shards > meant // full["data"]:
             continue
         fewest = math.ceil(local_batch * (full["context"] // context) / local_microbatch)
@@ -89,7 +89,7 @@ def fit_islands(config: Config, meant: int, devices: list) -> Config:
     before, train = config.islands.count, config.train
     count, left = divmod(len(devices) * before, meant)
     is_enough = partial(operator.le, train.microbatches * before / max(count, 1))
-    usable = divisors_of(train.batch_size) if count and not left else ()
+    usable = divisors_of(train.sequences) if count and not left else ()
     for parts in (*filter(is_enough, usable), *reversed(usable)):
         fitted = amend(config, islands={"count": count}, train={"microbatches": parts})
         with suppress(UserError):

@@ -2,21 +2,22 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from jaxtrain.core.errors import suggest
 from jaxtrain.core.section import Count, Natural, NonNegative, Section, Several, Text
 from jaxtrain.core.user_code import Factory, is_import_path
 from jaxtrain.models.sizes import check_divisor
+from jaxtrain.training.objectives.registry import POST_TRAINING
 
 Backend = Literal["auto", "mosaic", "portable", "reference"]
 CHUNK_TOKENS = 8192
-_OBJECTIVES = ("lm", "sft", "dpo")
+_OBJECTIVES = ("lm", "sft", *POST_TRAINING)
 
 
 class TrainConfig(Section):
     objective: str = "lm"
-    """`lm` for pre-training, `sft` on responses, `dpo` on preference pairs, or an import path."""
+    """`lm`, `sft`, `dpo`, `kto`, `orpo`, `simpo`, `reward`, `distill`, `grpo` or an import path."""
     hooks: Several[Factory] = ()
     """[Your own](own-models.md#from-a-config), each as an import path or `{factory, args}`."""
     steps: Count | None = None
@@ -24,7 +25,7 @@ class TrainConfig(Section):
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
     """Passes over the data. The last batch is filled up with padding."""
     batch_size: Annotated[int, Field(gt=0, le=2**20)] = 8
-    """The global batch size: a step's sequences or examples on all devices, up to 1,048,576."""
+    """The global batch size: a step's sequences, examples or, under `grpo`, prompts; up to 2^20."""
     microbatches: Annotated[int, Field(gt=0, le=2**14)] = 1
     """The parts of a batch, for gradient accumulation or a pipeline; up to 16,384."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -47,6 +48,7 @@ class TrainConfig(Section):
     """Patterns for weights that are not trained, such as `[embedding, "blocks.[0-3]"]`."""
     max_skipped_steps: Natural = 10
     """The run stops after more consecutive steps than this with a non-finite loss or gradient."""
+    _group_size: int = PrivateAttr(1)
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -59,12 +61,27 @@ class TrainConfig(Section):
             raise ValueError("set train.steps or train.epochs")
         if self.steps is not None and self.epochs is not None:
             raise ValueError("train.steps and train.epochs are both set; set one of them to null")
-        check_divisor("train.microbatches", self.microbatches, "train.batch_size", self.batch_size)
         if self.chunk_tokens and self.remat != "streamed":
             raise ValueError("train.chunk_tokens needs train.remat=streamed; set that, or null")
-        if self.z_loss and self.objective == "dpo":
-            raise ValueError("train.z_loss is not part of train.objective=dpo; set it to 0")
+        if self.z_loss and self.objective in POST_TRAINING:
+            name = self.objective
+            raise ValueError(f"train.z_loss is not part of train.objective={name}; set it to 0")
         return self
+
+    def settle_sequences(self, group_size: int) -> None:
+        """For the config's validator: sets how many sequences each example of a batch becomes."""
+        self._group_size = group_size
+        check_divisor("train.microbatches", self.microbatches, self.sequences_key, self.sequences)
+
+    @property
+    def sequences(self) -> int:
+        """The length of a batch's first axis: `batch_size`, times the group's size under `grpo`."""
+        return self.batch_size * self._group_size
+
+    @property
+    def sequences_key(self) -> str:
+        """What an error calls `sequences`."""
+        return "train.batch_size" + (" × grpo.group_size" if self._group_size > 1 else "")
 
     @property
     def text_objective(self) -> str:
@@ -77,4 +94,4 @@ class TrainConfig(Section):
 
     @property
     def microbatch_size(self) -> int:
-        return self.batch_size // self.microbatches
+        return self.sequences // self.microbatches

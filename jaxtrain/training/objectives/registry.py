@@ -1,0 +1,24 @@
+"""The built-in objectives that have a section of the config, which has their name."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxtrain.training.objectives import Objective
+from jaxtrain.training.objectives.distill import Distillation
+from jaxtrain.training.objectives.dpo import DirectPreference
+from jaxtrain.training.objectives.grpo import GroupRelativePolicy
+from jaxtrain.training.objectives.kto import KahnemanTversky
+from jaxtrain.training.objectives.orpo import OddsRatio
+from jaxtrain.training.objectives.reward import BradleyTerry
+from jaxtrain.training.objectives.simpo import SimplePreference
+
+POST_TRAINING: dict[str, Callable[[Any], Objective]] = {
+    "dpo": DirectPreference,
+    "kto": KahnemanTversky,
+    "orpo": OddsRatio,
+    "simpo": SimplePreference,
+    "reward": BradleyTerry,
+    "distill": Distillation,
+    "grpo": GroupRelativePolicy,
+}
+"""Each is made from its section."""
