@@ -23,6 +23,7 @@ from jaxtrain.data.packing.seq_len import with_seq_len
 from jaxtrain.data.packing.sequences import Concatenated, PackedSequences
 from jaxtrain.data.packing.subset import Subset
 from jaxtrain.data.readers import has_columns, read_examples
+from jaxtrain.data.reading import reading_of
 from jaxtrain.data.sampler import BatchSource, permute, shuffled
 from jaxtrain.data.store.holdout import RULES, Selection, split, without_overlaps
 from jaxtrain.data.store.token_store import Encode, Store, StorePart, build_store, tokenize
@@ -132,9 +133,10 @@ class Corpus:
                 f"{self.tokenizer.name} has no chat template, so a built-in one is used, which "
                 "ends each turn with EOS; data.chat_template names another"
             )
-        if self.objective == "lm" and (has_chats or self._has("Completion")):
+        reading = reading_of(self.objective)
+        if reading.trains_prompts and (has_chats or self._has("Completion")):
             hints.append("The loss is on prompts too; with train.objective=sft it is on replies")
-        if self.objective != "dpo" and self._has("Preference"):
+        if reading.sides == 1 and self._has("Preference"):
             hints.append("Only the chosen side of a pair is used; train.objective=dpo uses both")
         if self.tokenizer and self.vocab_size > self.tokenizer.vocab_size:
             hints.append(
@@ -169,7 +171,7 @@ def prepare(
     """Tokenises, splits and packs the data, reusing whatever is in the cache.
 
     Args:
-      objective: lm, sft or dpo.
+      objective: a built-in one, which decides how records are read.
       limit: the model's context length, which caps a `seq_len` that is derived from the data.
       rules, encode: the version of the data rules that a run began under, and its stores' loader.
     """

@@ -27,6 +27,7 @@ from jaxtrain.data.cache import FORMAT, FileSnapshot, cached, cached_arrays, fin
 from jaxtrain.data.example_types import IGNORE_INDEX
 from jaxtrain.data.readers import ReadOptions, format_of
 from jaxtrain.data.readers.megatron import is_megatron, map_tokens, open_megatron, underlying_files
+from jaxtrain.data.reading import reading_of
 from jaxtrain.data.tokenization.encoder import LARGEST_ID, Encoder, TokenBlock, locate
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 
@@ -113,7 +114,7 @@ def tokenize(
     files: list[Path], options: ReadOptions, tokenizer: Tokenizer, objective: str, encode: Encode
 ) -> list[Store]:
     """One store for each Megatron pair that can be read in place, and one for all other files."""
-    pairs = [path for path in files if objective == "lm" and is_megatron(path)]
+    pairs = [path for path in files if reading_of(objective).takes_documents and is_megatron(path)]
     in_place = set(pairs)
     others = [path for path in files if path not in in_place]
     allow_open_files(_MAPS_PER_PAIR * len(pairs))
@@ -133,16 +134,17 @@ def build_store(
     A run that `began_under` earlier data rules gets the store that it had, if that is still cached.
     """
     snapshot = FileSnapshot([file for path in files for file in underlying_files(path)])
+    reading = reading_of(objective)
 
     def write(path: Path) -> None:
         log.info("Tokenising %d file(s), %.1f MB", len(files), snapshot.megabytes)
         encoder = Encoder(files, options, tokenizer, objective)
         with snapshot.unchanged():
-            parts = _write(path, encoder.blocks(), tokenizer.vocab_size, 1 + (objective == "dpo"))
+            parts = _write(path, encoder.blocks(), tokenizer.vocab_size, reading.sides)
         _write_metadata(path, parts, encoder.kinds, encoder.notes)
 
     formats, read = [format_of(path) for path in files], partial(read_store, files=files)
-    key = [snapshot.hash(), formats, asdict(options), tokenizer.fingerprint, objective]
+    key = [snapshot.hash(), formats, asdict(options), tokenizer.fingerprint, reading.store]
     if began_under < TOKEN_RULES and (
         earlier := find_cached("tokens", [*key, _EARLIER_TOKEN_RULES], read, snapshot.files)
     ):

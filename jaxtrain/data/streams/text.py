@@ -27,6 +27,7 @@ from jaxtrain.data.hf_datasets import Catalog
 from jaxtrain.data.packing.seq_len import MAX_OVERLONG
 from jaxtrain.data.packing.subset import Subset
 from jaxtrain.data.readers.megatron import underlying_files
+from jaxtrain.data.reading import reading_of
 from jaxtrain.data.sampler import interleaver, permute
 from jaxtrain.data.store.holdout import without_overlaps
 from jaxtrain.data.store.in_memory import store_of
@@ -106,7 +107,7 @@ class TextSource:
         names = [run.name for run in runs]
         encoder = Encoder(names, self._options, self._tokenizer, self._objective)
         blocks = [*encoder.blocks(run.units for run in runs)]
-        return store_of(blocks, encoder, names, sides=1 + (self._objective == "dpo"))
+        return store_of(blocks, encoder, names, sides=reading_of(self._objective).sides)
 
     def _check_lengths(self, subset: Subset, counts: Json) -> Json:
         """Adds a window to the counts of examples, and refuses too many that do not fit."""

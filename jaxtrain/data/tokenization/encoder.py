@@ -15,6 +15,7 @@ from jaxtrain.data.example_types import IGNORE_INDEX, Document, Example, Prefere
 from jaxtrain.data.prefetch import prefetch_map
 from jaxtrain.data.readers import ReadOptions, read_examples
 from jaxtrain.data.readers.decoding import CHUNK_CHARS
+from jaxtrain.data.reading import reading_of
 from jaxtrain.data.tokenization.loss_mask import (
     BoundaryError,
     MaskedText,
@@ -85,6 +86,7 @@ class Encoder:
     ) -> None:
         self._files, self._options = files, options
         self._tokenizer, self._objective = tokenizer, objective
+        self._reading = reading_of(objective)
         self.kinds: set[str] = set()
         """The names of the types of example that have been read."""
         self.notes: dict[str, tuple[int, list[str]]] = {}
@@ -120,10 +122,11 @@ class Encoder:
         for number, examples in enumerate(read):
             for where, example in examples:
                 self.kinds.add((Document if type(example) is Piece else type(example)).__name__)
-                if self._objective == "dpo" and not isinstance(example, Preference):
+                if self._reading.sides == 2 and not isinstance(example, Preference):
                     raise UserError(
-                        f"{where}: train.objective=dpo needs a chosen and a rejected reply, and "
-                        "this is not such a pair; name them with data.columns, or use lm or sft"
+                        f"{where}: train.objective={self._objective} needs a chosen and a rejected "
+                        "reply, and this is not such a pair; name them with data.columns, or use "
+                        "lm or sft"
                     )
                 if isinstance(example, Document | Piece):
                     whole = self._tokenizer.new_tokens.values()
@@ -134,13 +137,13 @@ class Encoder:
                 if isinstance(example, Tokens):
                     if max(int(a.max(initial=0)) for a in example if a is not None) > LARGEST_ID:
                         raise UserError(f"{where}: a token id may be {LARGEST_ID:,} at most")
-                    is_text = example.labels is None and self._objective == "lm"
+                    is_text = example.labels is None and self._reading.takes_documents
                     item: _Item = example.ids if is_text else _Rendered(location, [example])
                     yield item, len(example.ids)
                     continue
                 found: list[str] = []
                 try:
-                    sides = masked_texts(example, self._objective, self._tokenizer, found.append)
+                    sides = masked_texts(example, self._reading, self._tokenizer, found.append)
                 except TemplateError as error:
                     self._note(*self._skipped(location, f"the chat template {error}"))
                     continue

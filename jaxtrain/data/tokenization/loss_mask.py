@@ -9,6 +9,7 @@ import numpy as np
 from jaxtrain.data.chat.renderer import Chat
 from jaxtrain.data.chat.template import Rendering, Span
 from jaxtrain.data.example_types import IGNORE_INDEX, Completion, Conversation, Preference, Tokens
+from jaxtrain.data.reading import Reading
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 
 TOOLS_NOTE = (
@@ -35,11 +36,11 @@ class BoundaryError(Exception):
 
 def masked_texts(
     example: Completion | Conversation | Preference,
-    objective: str,
+    reading: Reading,
     tokenizer: Tokenizer,
     note: Callable[[str], None],
 ) -> list[MaskedText]:
-    """An example's texts: two for a pair under `dpo`, otherwise one. `note` takes warnings."""
+    """An example's texts: one for each side that is read. `note` takes warnings."""
     sides: list[Completion | Conversation]
     if not isinstance(example, Preference):
         sides, shared = [example], 0
@@ -48,20 +49,20 @@ def masked_texts(
         turns = (side.messages for side in sides if isinstance(side, Conversation))
         shared = len(list(takewhile(lambda p: p[0] == p[-1], zip(*turns, strict=False))))
     found = []
-    for side in sides if objective == "dpo" else sides[:1]:
+    for side in sides[: reading.sides]:
         if isinstance(side, Completion):
-            found.append(_plain(side, objective, tokenizer))
+            found.append(_plain(side, reading, tokenizer))
             continue
         chat = tokenizer.chat_for(side)
         written, rendering = chat.write(side, note)
         if chat.needs_preambles(side):
             note(TOOLS_NOTE)
-        if objective == "lm":
+        if reading.trains_prompts:
             found.append(MaskedText(rendering.text, _all_but_unweighted(chat, written, rendering)))
             continue
         # Counted from the end, since a system message may have been left out.
         own = len(side.messages) - shared
-        first = len(written.messages) - (own if objective == "dpo" else max(own, 1))
+        first = len(written.messages) - (own if reading.sides == 2 else max(own, 1))
         spans = [
             span
             for index, spans in chat.replies.find(written, rendering, note).items()
@@ -86,9 +87,9 @@ def _as_given(side: Completion | Conversation, tokenizer: Tokenizer) -> Completi
     return side
 
 
-def _plain(example: Completion, objective: str, tokenizer: Tokenizer) -> MaskedText:
+def _plain(example: Completion, reading: Reading, tokenizer: Tokenizer) -> MaskedText:
     text = example.prompt + example.completion
-    spans = None if objective == "lm" else [(len(example.prompt), len(text))]
+    spans = None if reading.trains_prompts else [(len(example.prompt), len(text))]
     return MaskedText(text, spans, suffix=tokenizer.suffix_for(example.completion, is_reply=True))
 
 

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jaxtrain.core.batch import TextBatch
 from jaxtrain.core.section import Positive, Section
 from jaxtrain.models.predictions import Predictions
-from jaxtrain.training.objectives import REFERENCE, Terms, TokenObjective
+from jaxtrain.training.objectives import REFERENCE, Terms
+from jaxtrain.training.objectives.pairs import PairObjective, by_pair, is_pair
 
 
 class DpoConfig(Section):
@@ -14,14 +15,13 @@ class DpoConfig(Section):
     """How strongly the model is held to the one that it started as."""
 
 
-class DirectPreference(TokenObjective):
+class DirectPreference(PairObjective):
     """The mean over pairs of `-log sigmoid(margin)`.
 
     `margin` is `beta` times how much more the model has come to favour the chosen response over
     the rejected one, in log-probability. Pair `k` of a sequence is its segments `2k` and `2k + 1`.
     """
 
-    unit = "pairs"
     frozen_models = (REFERENCE,)
     zero_at_start = ("accuracy",)
 
@@ -29,7 +29,7 @@ class DirectPreference(TokenObjective):
         self._beta = config.beta
 
     def denominators(self, batch: TextBatch) -> Terms:
-        pairs = _is_pair(batch).sum(dtype=jnp.float32)
+        pairs = is_pair(batch).sum(dtype=jnp.float32)
         return {"loss": pairs, "accuracy": pairs, "margin": pairs}
 
     def score(self, predictions: Predictions, batch: TextBatch) -> jax.Array:
@@ -39,19 +39,9 @@ class DirectPreference(TokenObjective):
     def sums(self, predictions: Predictions, batch: TextBatch) -> Terms:
         # Subtracted token by token, since the sums of long responses would lose the digits.
         gains = (self.score(predictions, batch) - batch.extras[REFERENCE]) * batch.weights
-        margins = self._beta * _by_pair(jnp.where(batch.segments % 2, -gains, gains), batch)
+        margins = self._beta * by_pair(jnp.where(batch.segments % 2, -gains, gains), batch)
         return {
-            "loss": jnp.sum(-jax.nn.log_sigmoid(margins), where=_is_pair(batch)),
+            "loss": jnp.sum(-jax.nn.log_sigmoid(margins), where=is_pair(batch)),
             "accuracy": jnp.sum(margins > 0, dtype=jnp.float32),
             "margin": margins.sum(),
         }
-
-
-def _by_pair(values: jax.Array, batch: TextBatch) -> jax.Array:
-    """Sums `[batch, seq_len]` to `[batch, most pairs]`. Padding's negative ids are left out."""
-    most = -(-values.shape[1] // 2)
-    return jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids // 2, most))(values, batch.segments)
-
-
-def _is_pair(batch: TextBatch) -> jax.Array:
-    return _by_pair(batch.weights, batch) > 0

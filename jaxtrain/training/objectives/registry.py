@@ -9,6 +9,7 @@ from jaxtrain.training.objectives.dpo import DirectPreference
 from jaxtrain.training.objectives.grpo import GroupRelativePolicy
 from jaxtrain.training.objectives.kto import KahnemanTversky
 from jaxtrain.training.objectives.orpo import OddsRatio
+from jaxtrain.training.objectives.pairs import PreferenceObjective
 from jaxtrain.training.objectives.reward import BradleyTerry
 from jaxtrain.training.objectives.simpo import SimplePreference
 
@@ -22,3 +23,9 @@ POST_TRAINING: dict[str, Callable[[Any], Objective]] = {
     "grpo": GroupRelativePolicy,
 }
 """Each is made from its section."""
+
+
+def compares_replies(name: object) -> bool:
+    """Whether `train.objective` names a `PreferenceObjective`."""
+    kind = POST_TRAINING.get(str(name))
+    return isinstance(kind, type) and issubclass(kind, PreferenceObjective)

@@ -1,0 +1,29 @@
+"""What each objective reads of the data."""
+
+from typing import NamedTuple
+
+
+class Reading(NamedTuple):
+    """How records become tokens. Objectives with the same `store` share their token stores."""
+
+    store: str
+    """The name in a token store's key."""
+    takes_documents: bool = False
+    """Whether plain text is enough, and token ids without labels are read as documents."""
+    trains_prompts: bool = False
+    sides: int = 1
+    """An example's segments: 2 for a pair, which stays together in one sequence."""
+
+
+_PAIRS = Reading("dpo", sides=2)
+_READINGS = {
+    "lm": Reading("lm", takes_documents=True, trains_prompts=True),
+    "sft": Reading("sft"),
+    "distill": Reading("distill", takes_documents=True),
+    **dict.fromkeys(("dpo", "orpo", "simpo", "reward"), _PAIRS),
+}
+
+
+def reading_of(objective: str) -> Reading:
+    """How a built-in objective reads its data. One that is not listed trains on replies."""
+    return _READINGS.get(objective, _READINGS["sft"])
