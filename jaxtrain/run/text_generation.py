@@ -134,6 +134,11 @@ class Writer:
                 yield self._completion(ended.pop(shown))
                 shown += 1
 
+    def replies(self, requests: Sequence[Request]) -> list[Reply]:
+        """Each request's reply, in order. A refused one has an `error`, and no ids."""
+        by_index = {reply.index: reply for reply in self._generate(requests)}
+        return [by_index[index] for index in range(len(requests))]
+
     def stream(
         self, prompt: Sequence[int], sampling: Sampling, repeat: int = 0, adapter: int = 0
     ) -> Iterator[str]:
@@ -169,7 +174,7 @@ class Writer:
             module,
             mesh,
             config.train.dtype,
-            partial(_free_memory, mesh),
+            partial(free_memory, mesh),
             choose_backend=paged_attention_backend,
         )
 
@@ -193,7 +198,7 @@ class Writer:
         return Completion(text, ids, reply.logprobs[:count], reply.finish_reason, reply.error)
 
 
-def _free_memory(mesh: Mesh) -> int:
+def free_memory(mesh: Mesh) -> int:
     """The bytes that are free on the fullest device. A CPU's devices share half of the host's."""
     devices = mesh.local_devices
     stats = [each for device in devices if (each := device.memory_stats())]

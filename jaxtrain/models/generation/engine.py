@@ -31,7 +31,8 @@ from jaxtrain.models.generation.request import (
     open_replies,
     token_budget,
 )
-from jaxtrain.models.generation.sampling import Sampler, settings_in_use
+from jaxtrain.models.generation.rollouts import RolloutMode
+from jaxtrain.models.generation.sampling import RolloutSampler, Sampler, settings_in_use
 from jaxtrain.models.generation.weights import for_decoding
 from jaxtrain.models.layers.context import Execution
 from jaxtrain.models.layers.self_attention import SelfAttention
@@ -59,6 +60,7 @@ class Engine:
     Args:
       free_memory: gives the bytes that are free on each device. All processes must agree on them.
       choose_backend: names the back end for these calls of the paged attention kernel.
+      rollouts: makes it an engine for these rollouts.
     """
 
     def __init__(
@@ -70,7 +72,9 @@ class Engine:
         *,
         choose_backend: Callable[[list[Call]], str] = lambda calls: "auto",
         geometry: Geometry | None = None,
+        rollouts: RolloutMode | None = None,
     ) -> None:
+        self._sampler = RolloutSampler if rollouts else Sampler
         self._config, self._dtype, self._free_memory = model.config, dtype, free_memory
         usual = ON_CPU if mesh.devices.flat[0].platform == "cpu" else ON_ACCELERATOR
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -202,17 +206,17 @@ class Engine:
         }
         inputs = cache.inputs(rows, size, 1)
         replies = {at: slot.reply for at, (slot, *_) in rows.items()}
-        sampler = Sampler.of(replies, len(inputs.first), in_use, self._config.vocab_size or 0)
+        sampler = self._sampler.of(replies, len(inputs.first), in_use, self._config.vocab_size or 0)
         stops = np.array([*stop_ids, *[NOT_FINITE] * (8 - len(stop_ids) % 8)], np.int32)
         # While requests wait, the steps end as soon as a slot is free.
-        counts, ids, logprobs = self.programs.decode(
+        counts, results = self.programs.decode(
             inputs, sampler, stops, len(rows) if cache.waiting else 1
         )
         for at, (slot, *_) in rows.items():
             reply, replica = slot.reply, cache.replicas[at // size]
-            known, drawn = reply.length, ids[at, : counts[at]].tolist()
-            reply.extend(drawn, logprobs[at, : len(drawn)].tolist(), stop_ids)
-            replica.decoded(slot, known, drawn)
+            known, drawn = reply.length, [each[at, : counts[at]] for each in results]
+            reply.extend(drawn, stop_ids)
+            replica.decoded(slot, known, drawn[0].tolist())
         self.stats.decoded += int(counts.sum())
         self.stats.slot_steps += int(counts.max()) * geometry.slots * len(plans)
         return list(replies.values())

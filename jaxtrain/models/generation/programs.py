@@ -55,8 +55,8 @@ class _Decoding(NamedTuple):
     """Made in the step before, or XLA would compute RoPE's angles again in every layer."""
     sampler: Sampler
     pools: Pools
-    ids: jax.Array
-    logprobs: jax.Array
+    results: list[jax.Array]
+    """The sampler's, each `[rows, steps]`."""
 
 
 class Programs:
@@ -126,16 +126,16 @@ class Programs:
 
     def decode(
         self, inputs: Inputs, sampler: Sampler, stop_ids: np.ndarray, least: int
-    ) -> tuple[np.ndarray, ...]:
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
         """Takes decode steps while at least `least` rows go on.
 
         Returns:
-          How many tokens each row drew, and their ids and log-probs, `[rows, steps]`.
+          How many tokens each row drew, and each of the sampler's results, `[rows, steps]`.
         """
         arguments = (self.weights, self.pools, inputs, sampler, stop_ids, np.int32(least))
-        (first, ids, logprobs), self.pools = self.decode_program(*arguments)
+        (first, results), self.pools = self.decode_program(*arguments)
         with activity.waiting():
-            return np.asarray(first) - inputs.first, np.asarray(ids), np.asarray(logprobs)
+            return np.asarray(first) - inputs.first, jax.device_get(results)
 
     def _prefill(self, weights: list[jax.Array], pools: Pools, inputs: Inputs) -> Pools:
         model = self._model(weights, inputs)
@@ -149,24 +149,27 @@ class Programs:
         sampler: Sampler,
         stop_ids: jax.Array,
         least: jax.Array,
-    ) -> tuple[tuple[jax.Array, ...], Pools]:
+    ) -> tuple[tuple[jax.Array, list[jax.Array]], Pools]:
         model = self._model(weights, inputs)
 
         def step(now: _Decoding) -> _Decoding:
             one = now.inputs._replace(counts=jnp.minimum(now.inputs.counts, 1))
             predictions, pools = self._forward(model, now.pools, one, now.batch)
-            drawn, logprobs = now.sampler(predictions.last_logits(), one.first)
+            drawn, *_ = found = now.sampler(predictions.last_logits(), one.first)
             left = jnp.where(jnp.isin(drawn, stop_ids), 0, now.inputs.counts - one.counts)
             inputs = one._replace(tokens=drawn[:, None], first=one.first + one.counts, counts=left)
-            results = now.ids.at[:, now.step].set(drawn), now.logprobs.at[:, now.step].set(logprobs)
+            results = [
+                x.at[:, now.step].set(new) for x, new in zip(now.results, found, strict=True)
+            ]
             batch, sampler = self._batch(model, inputs), now.sampler.after(drawn)
-            return _Decoding(now.step + 1, inputs, batch, sampler, pools, *results)
+            return _Decoding(now.step + 1, inputs, batch, sampler, pools, results)
 
-        shape = (len(inputs.first), self._steps)
-        empty = jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
-        start = _Decoding(jnp.int32(0), inputs, self._batch(model, inputs), sampler, pools, *empty)
+        logits = Shape((len(inputs.first), model.config.vocab_size), jnp.float32)
+        kinds = jax.eval_shape(type(sampler).__call__, sampler, logits, inputs.first)
+        empty = [jnp.zeros((*kind.shape, self._steps), kind.dtype) for kind in kinds]
+        start = _Decoding(jnp.int32(0), inputs, self._batch(model, inputs), sampler, pools, empty)
         end = jax.lax.while_loop(lambda now: (now.inputs.counts > 0).sum() >= least, step, start)
-        return (end.inputs.first, end.ids, end.logprobs), end.pools
+        return (end.inputs.first, end.results), end.pools
 
     def _model(self, weights: list[jax.Array], inputs: Inputs) -> Decoder:
         model = nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights), copy=True)

@@ -49,7 +49,14 @@ class Reply:
     ids: list[int] = field(default_factory=list)
     """With the stop token, if one ended it."""
     logprobs: list[float] = field(default_factory=list)
-    """Each id's log-probability under the model, before any temperature, filter or penalty."""
+    """Each id's log-probability under the model, before any temperature, filter or penalty.
+
+    A rollout's are after them: they are those of the distribution that the id was drawn from.
+    """
+    entropies: list[float] = field(default_factory=list)
+    """A rollout's: the entropy of each of those distributions."""
+    routes: np.ndarray | None = None
+    """If they are recorded, the experts of all its `tokens` but the last: `[tokens, layers, k]`."""
     finish_reason: FinishReason | None = None
     error: str | None = None
     """Why it was refused."""
@@ -67,14 +74,15 @@ class Reply:
     def remaining(self) -> int:
         return self.budget - len(self.ids)
 
-    def extend(self, ids: list[int], logprobs: list[float], stop_ids: Collection[int]) -> None:
-        """Takes the drawn tokens, up to the one that ends it."""
-        for token, logprob in zip(ids, logprobs, strict=True):
+    def extend(self, drawn: Sequence[np.ndarray], stop_ids: Collection[int]) -> None:
+        """Takes the tokens up to the one that ends it. `drawn` is each of a sampler's results."""
+        for token, logprob, *entropy in zip(*(each.tolist() for each in drawn), strict=True):
             if token == NOT_FINITE:
                 raise RunError("the model's logits are not finite; its weights may have diverged")
             self.tokens.append(token)
             self.ids.append(token)
             self.logprobs.append(logprob)
+            self.entropies += entropy
             is_complete = self.request.is_complete
             if token in stop_ids or (is_complete and is_complete(self.ids)):
                 self.finish_reason = "stop"

@@ -13,6 +13,8 @@ from jaxtrain.models.generation.request import NOT_FINITE, Reply
 
 _SETTINGS = {"temperature": 0, "top_k": 0, "top_p": 0, "min_p": 0, "repetition_penalty": 1}
 """The settings that are arrays, each with the value at which it does nothing."""
+_BLOCK = 128
+"""The tokens in each block of the vocabulary, of which a rollout's draw first picks one."""
 
 
 def settings_in_use(samplings: Sequence[Sampling]) -> tuple[str, ...]:
@@ -60,14 +62,9 @@ class Sampler(NamedTuple):
         bits = by_row(seen, nothing) if "repetition_penalty" in in_use else None
         return cls(keys, {name: setting(name) for name in in_use}, bits)
 
-    def __call__(self, logits: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, logits: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
         """The token after each row's position, and its log-probability under `logits`."""
-        scores = logits
-        if self.seen is not None:
-            penalty = self.settings["repetition_penalty"]
-            is_seen = jnp.unpackbits(self.seen, axis=1, count=logits.shape[1]) > 0
-            penalised = jnp.where(logits < 0, logits * penalty, logits / penalty)
-            scores = jnp.where(is_seen, penalised, logits)
+        scores = self._penalised(logits)
         if (temperature := self.settings.get("temperature")) is not None:
             drawn = self._filtered(scores, temperature) + self._noise(positions, logits.shape[1])
             scores = jnp.where(temperature > 0, drawn, scores)
@@ -87,10 +84,17 @@ class Sampler(NamedTuple):
         bit = jnp.where(is_its_byte, 128 >> tokens[:, None] % 8, 0).astype(jnp.uint8)
         return self._replace(seen=self.seen | bit)
 
-    def _noise(self, positions: jax.Array, vocab_size: int) -> jax.Array:
+    def _penalised(self, logits: jax.Array) -> jax.Array:
+        if self.seen is None:
+            return logits
+        penalty = self.settings["repetition_penalty"]
+        is_seen = jnp.unpackbits(self.seen, axis=1, count=logits.shape[1]) > 0
+        return jnp.where(is_seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+    def _noise(self, positions: jax.Array, size: int) -> jax.Array:
         def gumbel(data: jax.Array, position: jax.Array) -> jax.Array:
             key = jax.random.wrap_key_data(data, impl="threefry2x32")
-            return jax.random.gumbel(jax.random.fold_in(key, position), (vocab_size,), jnp.float32)
+            return jax.random.gumbel(jax.random.fold_in(key, position), (size,), jnp.float32)
 
         return jax.vmap(gumbel)(self.keys, positions)
 
@@ -106,6 +110,39 @@ class Sampler(NamedTuple):
         if (least := self.settings.get("min_p")) is not None:
             scores = jnp.where(scores >= jnp.log(least), scores, -jnp.inf)
         return scores
+
+
+class RolloutSampler(Sampler):
+    """Reports on the distribution that it draws from, after the temperature and any filter.
+
+    It draws a block of the vocabulary by its probability, and then a token in that block, each by
+    the Gumbel-max trick. That takes a hundredth of the noise, and unlike a search of the cumulative
+    sum, it seldom changes a draw when another layout rounds the logits another way.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def of(
+        cls, replies: Mapping[int, Reply], rows: int, in_use: Sequence[str], vocab_size: int
+    ) -> Self:
+        """As `Sampler.of`. A greedy call shares the program of one that draws."""
+        return super().of(replies, rows, [*in_use, "temperature"], vocab_size)
+
+    def __call__(self, logits: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
+        """The token after each row's position, its log-probability, and the entropy."""
+        scores = self._filtered(self._penalised(logits), self.settings["temperature"])
+        scores = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % _BLOCK)), constant_values=-jnp.inf)
+        blocks = scores.reshape(len(scores), -1, _BLOCK)
+        weights = jnp.exp(blocks)
+        masses, noise = weights.sum(axis=2), self._noise(positions, _BLOCK + blocks.shape[1])
+        block = jnp.argmax(jnp.log(masses) + noise[:, _BLOCK:], axis=1)
+        inside = jnp.take_along_axis(blocks, block[:, None, None], axis=1)[:, 0]
+        place, total = jnp.argmax(inside + noise[:, :_BLOCK], axis=1), masses.sum(axis=1)
+        logprobs = jnp.take_along_axis(inside, place[:, None], axis=1)[:, 0] - jnp.log(total)
+        entropies = jnp.log(total) - jnp.sum(weights * blocks, (1, 2), where=weights > 0) / total
+        tokens = jnp.where(jnp.isfinite(logprobs), block * _BLOCK + place, NOT_FINITE)
+        return tokens, logprobs, entropies
 
 
 def _likeliest(scores: jax.Array, weights: jax.Array, total: jax.Array) -> jax.Array:

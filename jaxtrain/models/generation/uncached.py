@@ -26,7 +26,10 @@ class UncachedEngine:
     They are padded on the right. Once one is full, its earliest tokens leave it.
     """
 
-    def __init__(self, model: nnx.Module, mesh: Mesh, seq_len: int) -> None:
+    def __init__(
+        self, model: nnx.Module, mesh: Mesh, seq_len: int, sampler: type[Sampler] = Sampler
+    ) -> None:
+        self._sampler = sampler
         (self._graph, self._weights), self._mesh, self._seq_len = nnx.split(model), mesh, seq_len
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             self._batch_step, everywhere = shards("rows"), NamedSharding(mesh, spec())
@@ -56,12 +59,12 @@ class UncachedEngine:
             for row, reply in running.items():
                 tokens[row, : reply.length] = reply.tokens[-self._seq_len :]
                 positions[row] = reply.length - 1
-            sampler = Sampler.of(running, size, in_use, self._vocab_size)
+            sampler = self._sampler.of(running, size, in_use, self._vocab_size)
             drawn = self._advance(self._weights, tokens, positions, sampler)
             with activity.waiting():
-                ids, logprobs = jax.device_get(drawn)
+                results = jax.device_get(drawn)
             for row, reply in running.items():
-                reply.extend([int(ids[row])], [float(logprobs[row])], stop_ids)
+                reply.extend([each[row : row + 1] for each in results], stop_ids)
                 yield reply
 
     def _budget(self, request: Request) -> int:
@@ -70,7 +73,7 @@ class UncachedEngine:
 
     def _next_tokens(
         self, weights: nnx.State, tokens: jax.Array, positions: jax.Array, sampler: Sampler
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[jax.Array, ...]:
         last = jnp.minimum(positions, self._seq_len - 1)
         return sampler(self._logits(weights, tokens, last), positions)
 

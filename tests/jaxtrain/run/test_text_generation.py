@@ -3,6 +3,7 @@ import json
 import os
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import tokenizers
 
@@ -38,7 +39,7 @@ class Scripted:
             if reply.finish_reason:
                 yield reply
             while not reply.finish_reason:
-                reply.extend([self.reply[len(reply.ids)]], [-1.0], stop_ids)
+                reply.extend([np.array([self.reply[len(reply.ids)]]), -np.ones(1)], stop_ids)
                 yield reply
 
 

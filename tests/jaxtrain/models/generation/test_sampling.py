@@ -4,7 +4,7 @@ import pytest
 
 from jaxtrain.models.generation.config import Sampling
 from jaxtrain.models.generation.request import NOT_FINITE, Reply, Request
-from jaxtrain.models.generation.sampling import Sampler, settings_in_use
+from jaxtrain.models.generation.sampling import RolloutSampler, Sampler, settings_in_use
 
 EVERY = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 draw = jax.jit(Sampler.__call__)
@@ -42,6 +42,28 @@ def test_tokens_are_drawn_in_the_proportions_that_the_filters_leave(options, exp
     np.testing.assert_allclose(shares, expected / expected.sum(), atol=0.012)
     assert not shares[expected == 0].any()
     np.testing.assert_allclose(np.exp(logprobs), probabilities[drawn] / 10, rtol=1e-5)
+
+
+def test_a_rollout_reports_the_distribution_that_it_was_drawn_from():
+    rows, likely = 20_000, [3, 127, 128, 200, 299]  # In three blocks, of which the last is short.
+    logits = np.full(300, -40.0, np.float32)
+    logits[likely] = np.log([1, 4, 2, 3, 5])
+    draw = jax.jit(RolloutSampler.__call__)
+    for options, expected in (
+        ({"temperature": 0.5}, [1, 16, 4, 9, 25]),
+        ({"top_k": 3}, [0, 4, 0, 3, 5]),
+        ({}, [0, 0, 0, 0, 1]),
+    ):
+        one = RolloutSampler.of({0: Reply(0, Request([1], Sampling(**options)))}, 1, ["top_k"], 300)
+        many = jax.tree.map(lambda x: np.repeat(x, rows, axis=0), one)
+        drawn, logprobs, entropies = draw(many, np.tile(logits, (rows, 1)), np.arange(rows))
+        p = np.zeros(300)
+        p[likely] = np.array(expected) / sum(expected)
+        np.testing.assert_allclose(np.bincount(drawn, minlength=300) / rows, p, atol=0.012)
+        np.testing.assert_allclose(np.exp(logprobs), p[drawn], rtol=1e-5)
+        np.testing.assert_allclose(entropies, -p[p > 0] @ np.log(p[p > 0]), atol=1e-5)
+    logits[7] = np.nan
+    assert draw(many, np.tile(logits, (rows, 1)), np.arange(rows))[0].max() == NOT_FINITE
 
 
 def test_a_draw_follows_from_the_seed_the_prompt_and_its_repeat_alone():

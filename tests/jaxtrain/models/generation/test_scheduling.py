@@ -71,7 +71,7 @@ class HashPrograms:
                 ids[row, counts[row]] = tokens[row] = state % VOCAB
                 counts[row] += 1
                 left[row] = 0 if tokens[row] in stop_ids else left[row] - 1
-        return counts, ids, np.zeros(ids.shape)
+        return counts, [ids, np.zeros(ids.shape)]
 
     def take(self, inputs, row, position, token):
         def place(reach, at):
