@@ -36,6 +36,13 @@ def is_import_path(text: str) -> bool:
     return _PATH.fullmatch(text) is not None
 
 
+def is_in_program(path: str) -> bool:
+    """Whether `path` names a part of the running program, which no other process can import."""
+    source = path.rpartition(":")[0]
+    is_made_here = source in sys.modules and not hasattr(sys.modules[source], "__file__")
+    return source == "__main__" or is_made_here
+
+
 def _check_path(text: str) -> str:
     if not is_import_path(text):
         raise ValueError(f"must be like package.module:name or file.py:name; found {text!r:.80}")
@@ -105,17 +112,19 @@ def blamed_on(what: str, given: Callable[[], str] = str) -> Iterator[None]:
     try:
         yield
     except _MISTAKES as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [
-            f
-            for f in frames
-            if not f.filename.startswith(_LIBRARIES) and "-packages" not in f.filename
-        ]
-        where = "".join(f"\n  {f.filename}, line {f.lineno}: {f.line}" for f in own[-5:])
-        cause = str(error).partition("\n")[0]
-        raise UserError(
-            f"{what} failed{given()}: {type(error).__name__}: {cause:.600}{where}"
-        ) from error
+        raise UserError(f"{what} failed{given()}: {explained(error)}") from error
+
+
+def explained(error: BaseException) -> str:
+    """An error's type and first line, with the last of the user's own frames."""
+    own = [
+        f
+        for f in traceback.extract_tb(error.__traceback__)
+        if not f.filename.startswith(_LIBRARIES) and "-packages" not in f.filename
+    ]
+    where = "".join(f"\n  {f.filename}, line {f.lineno}: {f.line}" for f in own[-5:])
+    cause = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {cause:.600}{where}"
 
 
 def describe(value: object) -> str:

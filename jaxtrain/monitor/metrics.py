@@ -18,6 +18,8 @@ Row = dict[str, Any]
 """`step`, and either that step's training metrics or a hook's, such as an evaluation's."""
 SAMPLES = "samples/text.jsonl"
 """A run's file of rows with `samples`, each a `prompt` and its `completion`."""
+ROLLOUTS = "samples/rollouts.jsonl"
+"""A run's file of rows with `groups`, each a `prompt` and its `completions` with their rewards."""
 TASK_PREFIX = "task/"
 """How the name of a benchmark's score begins, as in `task/hellaswag/acc`."""
 

@@ -25,7 +25,7 @@ from jaxtrain.core.files import (
 )
 from jaxtrain.core.object_stores import is_url
 from jaxtrain.core.types import Json
-from jaxtrain.monitor.metrics import SAMPLES
+from jaxtrain.monitor.metrics import ROLLOUTS, SAMPLES
 
 FORMAT = 1
 OWNER = "owner.txt"
@@ -44,6 +44,7 @@ _MARKS = {
     "pipeline.json": rb'\A\{"name": "[^"]*", "actions": \[',
     "pretrained.json": rb'\A\{\s*"commit": \S+,\s*"fingerprint": ',
     "text.jsonl": rb'\A\{"step": \d+, "samples": ',
+    "rollouts.jsonl": rb'\A\{"step": \d+, "groups": ',
     "hang.txt": rb"\Aerror: ",
     ".lock": rb"\A\Z",  # Ours is empty.
 }
@@ -62,6 +63,7 @@ class RunFolder:
         self.origin = self.path / "pretrained.json"
         self.pipeline = self.path / "pipeline.json"
         self.samples = self.path / SAMPLES
+        self.rollouts = self.path / ROLLOUTS
         self.profile = self.path / "profile"
 
     @contextmanager
