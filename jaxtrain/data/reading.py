@@ -13,6 +13,10 @@ class Reading(NamedTuple):
     trains_prompts: bool = False
     sides: int = 1
     """An example's segments: 2 for a pair, which stays together in one sequence."""
+    inputs_last_token: bool = False
+    """Whether an example's last token has a position too, and is not just a target."""
+    takes_labels: bool = False
+    """Whether each reply is desirable or undesirable. A pair gives one of each."""
 
 
 _PAIRS = Reading("dpo", sides=2)
@@ -20,7 +24,8 @@ _READINGS = {
     "lm": Reading("lm", takes_documents=True, trains_prompts=True),
     "sft": Reading("sft"),
     "distill": Reading("distill", takes_documents=True),
-    **dict.fromkeys(("dpo", "orpo", "simpo", "reward"), _PAIRS),
+    **dict.fromkeys(("dpo", "orpo", "simpo"), _PAIRS),
+    "reward": _PAIRS._replace(inputs_last_token=True),
 }
 
 

@@ -86,4 +86,5 @@ def _histogram(parts: list[StorePart]) -> _Histogram | None:
         return dict(zip(_Histogram._fields, found, strict=True))
 
     key = [(part.digest, part.sides) for part in examples]
-    return _Histogram(**derived_arrays("lengths", key, compute, examples))
+    lengths, counts = _Histogram(**derived_arrays("lengths", key, compute, examples))
+    return _Histogram(lengths + examples[0].sides * examples[0].inputs_last_token, counts)

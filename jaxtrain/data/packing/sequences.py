@@ -97,13 +97,15 @@ class ExampleSequences:
     def __init__(self, selection: Selection, seq_len: int, pack: bool, overlong: str) -> None:
         self.store, self._seq_len, self._may_cut = selection.store, seq_len, overlong == "cut"
         key = [selection.digest(), seq_len, pack, overlong]
+        key += ["last token"] if self.store.inputs_last_token else []
         arrays = derived_arrays("rows", key, lambda: self._pack(selection, pack), [self.store])
         self._members, self._starts = arrays["members"], arrays["starts"]
         self.cut, self.dropped = arrays["cut"], arrays["dropped"]
         """The indices of the examples that were truncated, and of those that were dropped."""
         self.examples = len(self._members)
         self.positions, self.targets = map(int, arrays["totals"])
-        self.tokens = self.positions + self.examples * self.store.sides
+        only_targets = 0 if self.store.inputs_last_token else self.examples * self.store.sides
+        self.tokens = self.positions + only_targets
         self.digest = hash_of([selection.store.digest, seq_len, arrays["hash"].tolist()])
 
     def __len__(self) -> int:
@@ -118,9 +120,10 @@ class ExampleSequences:
             segments = np.arange(len(sizes)).repeat(sizes)
             positions = np.arange(len(segments)) - (np.cumsum(sizes) - sizes)[segments]
             index = store.offsets[self._sides(examples).ravel()][segments] + positions
-            labels = store.labels[index + 1]
-            is_trained = labels != IGNORE_INDEX
-            targets = np.where(is_trained, labels, store.tokens[index + 1])
+            has_next = positions + store.inputs_last_token < sizes[segments]
+            labels = store.labels[index + has_next]
+            is_trained = has_next & (labels != IGNORE_INDEX)
+            targets = np.where(is_trained, labels, store.tokens[index + has_next])
             at = i, slice(len(index))
             batch.tokens[at], batch.targets[at] = store.tokens[index], targets
             batch.positions[at], batch.segments[at] = positions, segments
@@ -136,7 +139,7 @@ class ExampleSequences:
         store, examples = self.store, np.array([example])
         assert store.labels is not None
         starts, sizes = store.offsets[self._sides(examples)[0]], self._sizes(examples)[0][0]
-        spans = map(slice, starts, starts + sizes + 1)
+        spans = map(slice, starts, starts + sizes + (not store.inputs_last_token))
         return [(store.tokens[span], store.labels[span]) for span in spans]
 
     def shortest_fit(self) -> tuple[int, int]:
@@ -150,8 +153,10 @@ class ExampleSequences:
     def _sizes(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`[examples, sides]`: the lengths after truncation (0 if dropped), and before it."""
         sides, room = self._sides(examples), self._seq_len
-        full_sizes = self.store.offsets[sides + 1] - self.store.offsets[sides] - 1
-        needs = self.store.needs[sides] if self._may_cut else full_sizes
+        full_sizes = self.store.positions(sides)
+        needs = (
+            self.store.needs[sides] + self.store.inputs_last_token if self._may_cut else full_sizes
+        )
         sizes = np.minimum(full_sizes, room)
         if self.store.sides == 2:  # They share the sequence evenly, as far as their needs allow.
             even = np.minimum(full_sizes[:, 0], np.maximum(room // 2, room - full_sizes[:, 1]))
@@ -172,7 +177,8 @@ class ExampleSequences:
             totals[block], is_cut[block] = sizes.sum(1), is_short.any(1)
             targets += int(store.targets[sides[sizes == full_sizes]].sum())
             for at, size in zip(store.offsets[sides[is_short]], sizes[is_short], strict=True):
-                targets += int((store.labels[at : at + size + 1] != IGNORE_INDEX).sum())
+                end = at + size + (not store.inputs_last_token)
+                targets += int((store.labels[at:end] != IGNORE_INDEX).sum())
 
         arrays = {"cut": examples[is_cut], "dropped": examples[totals == 0]}
         members, totals = examples[totals > 0], totals[totals > 0]

@@ -11,7 +11,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -27,7 +27,7 @@ from jaxtrain.data.cache import FORMAT, FileSnapshot, cached, cached_arrays, fin
 from jaxtrain.data.example_types import IGNORE_INDEX
 from jaxtrain.data.readers import ReadOptions, format_of
 from jaxtrain.data.readers.megatron import is_megatron, map_tokens, open_megatron, underlying_files
-from jaxtrain.data.reading import reading_of
+from jaxtrain.data.reading import Reading, reading_of
 from jaxtrain.data.tokenization.encoder import LARGEST_ID, Encoder, TokenBlock, locate
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 
@@ -65,6 +65,8 @@ class StorePart:
     files: list[Path] = field(default_factory=list)
     places: list[str] | None = None
     """The examples' locations, for a part that is in memory and has no `path`."""
+    inputs_last_token: bool = False
+    """Whether a segment of n tokens takes n positions of a sequence, and not n - 1."""
 
     def __len__(self) -> int:
         return (len(self.offsets) - 1) // self.sides
@@ -73,6 +75,10 @@ class StorePart:
     def record(self) -> Path:
         """The store's `store.json`, whose permissions are no wider than those of `files`."""
         return self.path / "store.json"
+
+    def positions(self, segments: np.ndarray) -> np.ndarray:
+        """How many positions of a sequence each of these segments takes."""
+        return self.offsets[segments + 1] - self.offsets[segments] - (not self.inputs_last_token)
 
     def where(self, example: int) -> str:
         if self.labels is None:  # No locations are kept for documents.
@@ -92,6 +98,11 @@ class Store:
     notes: dict[str, tuple[int, list[str]]]
     """For each thing that the user should know, how often it happened, and where first."""
     largest_id: int
+
+    def read_as(self, reading: Reading) -> "Store":
+        """The store for one of the objectives that share it."""
+        parts = [replace(part, inputs_last_token=reading.inputs_last_token) for part in self.parts]
+        return replace(self, parts=parts)
 
 
 Encode = Callable[[list[Path], ReadOptions, Tokenizer, str], Store]
@@ -114,11 +125,12 @@ def tokenize(
     files: list[Path], options: ReadOptions, tokenizer: Tokenizer, objective: str, encode: Encode
 ) -> list[Store]:
     """One store for each Megatron pair that can be read in place, and one for all other files."""
-    pairs = [path for path in files if reading_of(objective).takes_documents and is_megatron(path)]
+    reading = reading_of(objective)
+    pairs = [path for path in files if reading.takes_documents and is_megatron(path)]
     in_place = set(pairs)
     others = [path for path in files if path not in in_place]
     allow_open_files(_MAPS_PER_PAIR * len(pairs))
-    stores = [encode(others, options, tokenizer, objective)] if others else []
+    stores = [encode(others, options, tokenizer, objective).read_as(reading)] if others else []
     return stores + [_megatron_store(path) for path in pairs]
 
 

@@ -107,7 +107,8 @@ class TextSource:
         names = [run.name for run in runs]
         encoder = Encoder(names, self._options, self._tokenizer, self._objective)
         blocks = [*encoder.blocks(run.units for run in runs)]
-        return store_of(blocks, encoder, names, sides=reading_of(self._objective).sides)
+        reading = reading_of(self._objective)
+        return store_of(blocks, encoder, names, reading.sides).read_as(reading)
 
     def _check_lengths(self, subset: Subset, counts: Json) -> Json:
         """Adds a window to the counts of examples, and refuses too many that do not fit."""
