@@ -15,6 +15,7 @@ from jaxtrain.models.layers.context import Execution
 from jaxtrain.models.layers.norm import Norm
 from jaxtrain.models.layers.vocabulary import Vocabulary
 from jaxtrain.parallel.rules import constrain, constrain_evenly
+from kernels_pallas.divergence import Blend, Sums, of_logits
 
 
 class Predictions(ABC):
@@ -36,9 +37,13 @@ class Predictions(ABC):
         """These predictions with every logit divided by a temperature."""
         return self if temperature == 1 else Logits(self.logits() / temperature)
 
-    def token_losses(self, targets: jax.Array) -> jax.Array:
-        """Each target's cross-entropy, `[batch, seq_len]`."""
-        return optax.softmax_cross_entropy_with_integer_labels(self.logits(), targets)
+    def token_losses(self, targets: jax.Array, where: jax.Array | None = None) -> jax.Array:
+        """Each target's cross-entropy, `[batch, seq_len]`, or 0 where `where` is false.
+
+        A fused head computes no logits there.
+        """
+        losses = optax.softmax_cross_entropy_with_integer_labels(self.logits(), targets)
+        return losses if where is None else jnp.where(where, losses, 0)
 
     def cross_entropy(
         self, targets: jax.Array, weights: jax.Array, z_loss: float = 0.0
@@ -50,6 +55,25 @@ class Predictions(ABC):
         squares = jax.nn.logsumexp(self.logits(), axis=2) ** 2
         z_part = z_loss * jnp.sum(squares * weights, where=weights != 0)
         return losses + z_part, jax.lax.stop_gradient(z_part)
+
+    def divergence(
+        self,
+        teacher: "Predictions",
+        targets: jax.Array,
+        weights: jax.Array,
+        target_weights: jax.Array,
+        blend: Blend,
+    ) -> Sums:
+        """The weighted sums of the divergence from a teacher, and of the targets' cross-entropy.
+
+        A teacher's further ids, beyond this model's, are left out of its softmax.
+        """
+        logits = self.logits()
+        size = _common_size(logits.shape[2], (taught := teacher.logits()).shape[2])
+        pair = (x[:, :, :size].reshape(-1, size) for x in (logits, jax.lax.stop_gradient(taught)))
+        divergences = of_logits(*pair, blend).reshape(weights.shape)
+        apart = jnp.sum(divergences * weights, where=weights != 0)
+        return blend.sums(apart, self.cross_entropy(targets, target_weights)[0])
 
 
 @dataclass(frozen=True)
@@ -92,10 +116,10 @@ class FusedHead(Predictions):
         logits = self._project(constrain_evenly(picked, "batch", None))
         return constrain_evenly(logits, "batch", "vocab").reshape(*index.shape, -1)
 
-    def token_losses(self, targets: jax.Array) -> jax.Array:
+    def token_losses(self, targets: jax.Array, where: jax.Array | None = None) -> jax.Array:
         chex.assert_size(targets, len(self.hidden))
         cap, backend = self.logit_cap, self.execution.cross_entropy
-        inputs = (self._normalised(), targets.ravel())
+        inputs = (self._normalised(), targets.ravel(), None if where is None else where.ravel())
         losses = self.vocabulary.token_losses(*inputs, soft_cap=cap, backend=backend)
         return losses.reshape(targets.shape)
 
@@ -107,6 +131,22 @@ class FusedHead(Predictions):
         cap, backend = self.logit_cap, self.execution.cross_entropy
         inputs = (self._normalised(), targets.ravel(), weights.ravel())
         return self.vocabulary.cross_entropy(*inputs, z_loss=z_loss, soft_cap=cap, backend=backend)
+
+    def divergence(
+        self,
+        teacher: Predictions,
+        targets: jax.Array,
+        weights: jax.Array,
+        target_weights: jax.Array,
+        blend: Blend,
+    ) -> Sums:
+        if not isinstance(teacher, FusedHead):
+            return super().divergence(teacher, targets, weights, target_weights, blend)
+        _common_size(self.vocabulary.size, teacher.vocabulary.size)
+        own, taught = ((head._normalised(), head.logit_cap) for head in (self, teacher))
+        by_token = (x.ravel() for x in (targets, weights, target_weights))
+        options = {"blend": blend, "backend": self.execution.cross_entropy}
+        return self.vocabulary.divergence(own, taught, teacher.vocabulary, *by_token, **options)
 
     def _normalised(self) -> jax.Array:
         return self.execution.map_chunks(self._norm, self.hidden)
@@ -121,6 +161,16 @@ class FusedHead(Predictions):
     def _project(self, hidden: jax.Array) -> jax.Array:
         logits, cap = self.vocabulary.logits(self._norm(hidden)), self.logit_cap
         return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+def _common_size(student: int, teacher: int) -> int:
+    """The student's size. Nothing would hold down the logits of ids that its teacher lacks."""
+    if student > teacher:
+        raise UserError(
+            f"the model has logits for {student} ids, and distill.teacher for only {teacher}; "
+            f"give the model a vocab_size of {teacher}, or name another teacher"
+        )
+    return student
 
 
 def as_predictions(outputs: PyTree, tokens: jax.Array) -> Predictions:

@@ -9,8 +9,9 @@ from jax.typing import DTypeLike
 
 from kernels_pallas.choice import choose
 from kernels_pallas.cross_entropy import mosaic, portable, reference
-from kernels_pallas.cross_entropy.call import Labels, Options
+from kernels_pallas.cross_entropy.call import Options, Shard, check_head
 from kernels_pallas.cross_entropy.chunks import Chunked
+from kernels_pallas.cross_entropy.skipping import Front
 from kernels_pallas.target import Target
 
 BACKENDS: dict[str, Chunked | ModuleType] = {
@@ -89,6 +90,7 @@ def token_losses(
     table: jax.Array,
     targets: jax.Array,
     *,
+    where: jax.Array | None = None,
     soft_cap: float | None = None,
     vocab_size: int | None = None,
     vocab_axis: str | tuple[str, ...] = (),
@@ -97,8 +99,10 @@ def token_losses(
     """As `cross_entropy`, but float32 `[tokens]`: each token's loss, or NaN for a stray target.
 
     The backward pass computes the logits again, so prefer `cross_entropy` for a weighted sum.
+    Where `where`, bool `[tokens]`, is false the loss is 0, and the token's logits are skipped.
     """
-    return _Call(hidden, table, targets, 0.0, soft_cap, vocab_size, vocab_axis, backend).losses()
+    call = _Call(hidden, table, targets, 0.0, soft_cap, vocab_size, vocab_axis, backend)
+    return call.losses() if where is None else call.losses_where(where)
 
 
 class _Call:
@@ -115,37 +119,14 @@ class _Call:
         vocab_axis: str | tuple[str, ...],
         backend: str,
     ) -> None:
-        if not (
-            hidden.ndim == table.ndim == 2
-            and hidden.shape[1] == table.shape[1]
-            and targets.shape == hidden.shape[:1]
-            and hidden.size
-        ):
-            raise ValueError(
-                "expected hidden [tokens, dim], table [vocab, dim] and targets [tokens], "
-                f"none of them empty; found {hidden.shape}, {table.shape} and {targets.shape}"
-            )
-        if not jnp.issubdtype(targets.dtype, jnp.integer):
-            raise ValueError(f"expected targets of integers; found {targets.dtype}")
-        if soft_cap is not None and not 0 < soft_cap < math.inf:
-            raise ValueError(f"soft_cap must be positive and finite, or None; found {soft_cap}")
+        check_head(hidden, table, soft_cap, targets)
         if not 0 <= z_loss < math.inf:
             raise ValueError(f"z_loss must be finite, and 0 or more; found {z_loss}")
-        self.axes = (vocab_axis,) if isinstance(vocab_axis, str) else tuple(vocab_axis)
         rows, dim = table.shape
-        all_rows = rows * jax.lax.psum(1, self.axes)
-        size = all_rows if vocab_size is None else vocab_size
-        if not 0 < size <= all_rows:
-            raise ValueError(f"vocab_size must be from 1 to the table's {all_rows}; found {size}")
+        shard = Shard(rows, vocab_size, vocab_axis)
         self.backend = BACKENDS[resolve_backend(backend, dim=dim, rows=rows, dtype=hidden.dtype)]
-
-        targets = jnp.asarray(targets, jnp.int32)
-        first = rows * jax.lax.axis_index(self.axes) if self.axes else 0
-        words = jnp.clip(jnp.int32(size) - first, 0, rows)
-        own = jnp.where((first <= targets) & (targets < first + words), targets - first, -1)
-        labels = Labels(own, None if size == all_rows else words)
-        self.operands = (Options(soft_cap, z_loss, self.axes), hidden, table, labels)
-        self.is_stray, self.has_z_loss = (targets < 0) | (targets >= size), z_loss != 0
+        self.axes, self.is_stray, self.has_z_loss = shard.axes, shard.is_stray(targets), z_loss != 0
+        self.operands = (Options(soft_cap, z_loss, self.axes), hidden, table, shard.labels(targets))
 
     def sums(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         if weights.shape != self.is_stray.shape:
@@ -160,3 +141,14 @@ class _Call:
     def losses(self) -> jax.Array:
         share = self.backend.losses_share(*self.operands)
         return jnp.where(self.is_stray, jnp.nan, jax.lax.psum(share, self.axes))
+
+    def losses_where(self, where: jax.Array) -> jax.Array:
+        if (where.shape, where.dtype) != (self.is_stray.shape, bool):
+            raise ValueError(
+                f"expected where of bool {self.is_stray.shape}; found {where.dtype} {where.shape}"
+            )
+        (options, hidden, table, labels), front = self.operands, Front(where)
+        labels = labels._replace(targets=front.moved(labels.targets), count=front.count)
+        share = self.backend.losses_share(options, front.moved(hidden), table, labels)
+        losses = front.restored(jax.lax.psum(share, self.axes))
+        return jnp.where(where, jnp.where(self.is_stray, jnp.nan, losses), 0)

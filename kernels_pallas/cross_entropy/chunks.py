@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from kernels_pallas.cross_entropy.call import Labels, Options
+from kernels_pallas.cross_entropy.skipping import scan_front, split
 from kernels_pallas.target import Target
 
 
@@ -93,12 +94,10 @@ class Chunked(NamedTuple):
             table = jnp.pad(table, ((0, padding), (0, 0)))
             words = jnp.int32(rows) if words is None else words
         targets = self._split(labels.targets, rows, fill=-1)
-        return self._split(hidden, rows), table, Labels(targets, words)
+        return self._split(hidden, rows), table, Labels(targets, words, labels.count)
 
     def _split(self, x: jax.Array, rows: int, fill: int = 0) -> jax.Array:
-        chunks = -(-len(x) // self.chunk_tokens(rows))
-        padding = [(0, -len(x) % (chunks * self.multiple))] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding, constant_values=fill).reshape(chunks, -1, *x.shape[1:])
+        return split(x, self.chunk_tokens(rows), self.multiple, fill)
 
 
 class _Softmax(NamedTuple):
@@ -148,13 +147,13 @@ def _evaluate(
 ) -> tuple[jax.Array, jax.Array]:
     cast = table.astype(hidden.dtype)
 
-    def chunk(inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def chunk(_: None, inputs: tuple[jax.Array, jax.Array]) -> tuple:
         hidden, targets = inputs
         own = Labels(targets, labels.words)
         tiles = backend.project(hidden, cast, own, options.soft_cap, False)
-        return _Softmax.of(tiles, options.axes).terms(targets, options.z_loss)
+        return None, _Softmax.of(tiles, options.axes).terms(targets, options.z_loss)
 
-    return jax.lax.map(chunk, (hidden, labels.targets))
+    return scan_front(chunk, None, (hidden, labels.targets), labels.count)[1]
 
 
 def _forward(
@@ -177,7 +176,8 @@ def _forward(
         return dtable, (softmax.terms(targets, options.z_loss), dhidden)
 
     zeros = jnp.zeros(table.shape, jnp.float32)
-    dtable, (terms, dhidden) = jax.lax.scan(chunk, zeros, (hidden, labels.targets, weights))
+    chunks = (hidden, labels.targets, weights)
+    dtable, (terms, dhidden) = scan_front(chunk, zeros, chunks, labels.count)
     return _weigh(terms, weights), (dhidden, dtable.astype(table.dtype), terms[0])
 
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from kernels_pallas.cross_entropy.call import PADDING_LOGIT, Labels
+from kernels_pallas.cross_entropy.call import Labels, without_padding
 from kernels_pallas.cross_entropy.chunks import Chunked, Dlogits, Projection
 from kernels_pallas.target import Target
 
@@ -12,21 +12,28 @@ _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**22, 2**28
 _MIN_TOKENS = 256
 
 
-def _chunk_tokens(rows: int) -> int:
+def chunk_tokens(rows: int) -> int:
+    """The most tokens in a chunk, if each has so many logits."""
     logits = _CPU_LOGITS if Target.current().platform == "cpu" else _ACCELERATOR_LOGITS
     return max(_MIN_TOKENS, 1 << (logits // rows).bit_length() >> 1)
+
+
+def logits_and_slopes(
+    hidden: jax.Array, table: jax.Array, soft_cap: float | None
+) -> tuple[jax.Array, jax.Array | float]:
+    """A chunk's float32 logits under the soft cap, and the cap's derivative at each."""
+    logits = jnp.einsum("td,vd->tv", hidden, table, preferred_element_type=jnp.float32)
+    if soft_cap is None:
+        return logits, 1.0
+    squashed = jnp.tanh(logits / soft_cap)
+    return soft_cap * squashed, 1 - squashed**2
 
 
 def _project(
     hidden: jax.Array, table: jax.Array, labels: Labels, soft_cap: float | None, keep: bool
 ) -> Projection:
-    logits = jnp.einsum("td,vd->tv", hidden, table, preferred_element_type=jnp.float32)
-    slopes: jax.Array | float = 1.0
-    if soft_cap is not None:
-        squashed = jnp.tanh(logits / soft_cap)
-        logits, slopes = soft_cap * squashed, 1 - squashed**2
-    if labels.words is not None:
-        logits = jnp.where(jnp.arange(len(table)) < labels.words, logits, PADDING_LOGIT)
+    logits, slopes = logits_and_slopes(hidden, table, soft_cap)
+    logits = without_padding(logits, labels.words)
     peak = logits.max(axis=1)
     exponentials = jnp.exp(logits - peak[:, None])
     picked = jnp.take_along_axis(logits, labels.targets[:, None], axis=1, mode="clip")[:, 0]
@@ -40,9 +47,16 @@ def _pull_back(
 ) -> tuple[jax.Array, jax.Array]:
     is_target = parts.targets[:, None] == jnp.arange(len(table))
     dlogits = jnp.where(is_target, parts.at_targets[:, None], parts.exponentials * parts.scales.T)
+    return through_matmul(dlogits, hidden, table, dtable)
+
+
+def through_matmul(
+    dlogits: jax.Array, hidden: jax.Array, table: jax.Array, dtable: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The gradient of a chunk's hidden states, and the table's with this chunk's added."""
     dlogits = dlogits.astype(hidden.dtype)
     dtable += jnp.einsum("tv,td->vd", dlogits, hidden, preferred_element_type=jnp.float32)
     return dlogits @ table, dtable
 
 
-BACKEND = Chunked(_project, _pull_back, _chunk_tokens)
+BACKEND = Chunked(_project, _pull_back, chunk_tokens)

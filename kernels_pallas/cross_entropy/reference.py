@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from kernels_pallas.bounded import map_rows
-from kernels_pallas.cross_entropy.call import PADDING_LOGIT, Labels, Options
+from kernels_pallas.cross_entropy.call import Labels, Options, without_padding
 
 
 def why_not(*call: object) -> None:
@@ -27,20 +27,21 @@ def losses_share(
     return _losses_and_lse(options, hidden, table, labels)[0]
 
 
+def exact_logits(hidden: jax.Array, table: jax.Array, soft_cap: float | None) -> jax.Array:
+    """The float32 logits. The table is rounded to the matmul's dtype, and its gradient is not."""
+    table = table.astype(jnp.float32)
+    table += jax.lax.stop_gradient(table.astype(hidden.dtype) - table)
+    logits = jnp.dot(hidden.astype(jnp.float32), table.T, precision="highest")
+    return logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
+
+
 def _losses_and_lse(
     options: Options, hidden: jax.Array, table: jax.Array, labels: Labels
 ) -> tuple[jax.Array, jax.Array]:
     rows, axes = jnp.arange(len(table)), options.axes
-    # The table's values are rounded to the matmul's dtype, and its gradient is not.
-    table = table.astype(jnp.float32)
-    table += jax.lax.stop_gradient(table.astype(hidden.dtype) - table)
 
     def of_tokens(hidden: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = jnp.dot(hidden.astype(jnp.float32), table.T, precision="highest")
-        if options.soft_cap is not None:
-            logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
-        if labels.words is not None:
-            logits = jnp.where(rows < labels.words, logits, PADDING_LOGIT)
+        logits = without_padding(exact_logits(hidden, table, options.soft_cap), labels.words)
         every_logit = jax.lax.all_gather(logits, axes, axis=1, tiled=True) if axes else logits
         lse = jax.nn.logsumexp(every_logit, axis=1, keepdims=True)
         is_target = targets[:, None] == rows

@@ -15,6 +15,7 @@ from jaxtrain.models.layers.matmuls import matmul_transposed
 from jaxtrain.models.layers.weights import weight
 from jaxtrain.parallel.rules import constrain, gather_weight, mesh_axes, per_device, spec
 from kernels_pallas.cross_entropy import cross_entropy_with_z_loss, token_losses
+from kernels_pallas.divergence import Head, Sums, divergence
 from kernels_pallas.target import Target
 
 _FEW_TOKENS = 64
@@ -101,26 +102,60 @@ class Vocabulary(nnx.Module):
         It is fused, so no device holds more than a chunk of logits. `options` are the kernel's.
         """
         kernel = partial(cross_entropy_with_z_loss, **options)
-        total, z_part = self._on_shards(kernel, hidden, targets, weights)
+        total, z_part = self._on_shards(kernel, [(hidden, self._adapted())], targets, weights)
         return total.sum(), z_part.sum()
 
-    def token_losses(self, hidden: jax.Array, targets: jax.Array, **options: Any) -> jax.Array:
+    def token_losses(
+        self, hidden: jax.Array, targets: jax.Array, where: jax.Array | None, **options: Any
+    ) -> jax.Array:
         """Each target's loss, float32 `[tokens]`. It is fused too, with one more matmul."""
-        return self._on_shards(partial(token_losses, **options), hidden, targets)
 
-    def _on_shards(self, kernel: Callable, hidden: jax.Array, *by_token: jax.Array) -> PyTree:
+        def kernel(*arrays: jax.Array, **shard: Any) -> jax.Array:
+            return token_losses(*arrays[:3], where=arrays[3], **shard, **options)
+
+        return self._on_shards(kernel, [(hidden, self._adapted())], targets, where)
+
+    def divergence(
+        self,
+        student: tuple[jax.Array, float | None],
+        teacher: tuple[jax.Array, float | None],
+        teachers: "Vocabulary",
+        *by_token: jax.Array,
+        **options: Any,
+    ) -> Sums:
+        """The fused divergence, from each model's hidden states and soft cap.
+
+        The teacher's table may be longer, and is cut to the words of this one.
+        """
+        table, other = self._adapted(), teachers._adapted()
+        other = jnp.pad(other[: len(table)], ((0, max(len(table) - len(other), 0)), (0, 0)))
+
+        def kernel(*arrays: jax.Array, **shard: Any) -> Sums:
+            heads = Head(*arrays[:2], student[1]), Head(*arrays[2:4], teacher[1])
+            return divergence(*heads, *arrays[4:], **shard, **options)
+
+        heads = [(student[0], table), jax.lax.stop_gradient((teacher[0], other))]
+        return jax.tree.map(jnp.sum, self._on_shards(kernel, heads, *by_token))
+
+    def _on_shards(
+        self, kernel: Callable, heads: list[tuple[jax.Array, jax.Array]], *by_token: PyTree
+    ) -> PyTree:
+        """Calls a kernel on each device with every head's hidden states and table, and the rest."""
         feature_axes, vocab_axes = mesh_axes("embed"), mesh_axes("vocab")
 
-        def loss(hidden: jax.Array, table: jax.Array, *by_token: jax.Array) -> PyTree:
-            if vocab_axes:
-                hidden = jax.lax.all_gather(hidden, vocab_axes, tiled=True)
-            if feature_axes:
-                table = gather_weight(table, feature_axes, 1, hidden.dtype)
-            result = kernel(hidden, table, *by_token, vocab_size=self.size, vocab_axis=vocab_axes)
+        def loss(heads: list[tuple[jax.Array, jax.Array]], by_token: tuple) -> PyTree:
+            arrays = []
+            for hidden, table in heads:
+                if vocab_axes:
+                    hidden = jax.lax.all_gather(hidden, vocab_axes, tiled=True)
+                if feature_axes:
+                    table = gather_weight(table, feature_axes, 1, hidden.dtype)
+                arrays += [hidden, table]
+            result = kernel(*arrays, *by_token, vocab_size=self.size, vocab_axis=vocab_axes)
             return jax.tree.map(jnp.atleast_1d, result)
 
-        in_specs = (spec("tokens", None), spec("vocab", "embed"), *[spec("batch")] * len(by_token))
-        return per_device(loss, in_specs, spec("batch"))(hidden, self._adapted(), *by_token)
+        in_specs = ([(spec("tokens", None), spec("vocab", "embed"))] * len(heads), spec("batch"))
+        return per_device(loss, in_specs, spec("batch"))(heads, by_token)
 
     def _adapted(self) -> jax.Array:
         """The table with its adapters merged in, since the loss kernels take one table."""

@@ -26,6 +26,7 @@ class Case:
     soft_cap: float | None = None
     z_loss: float = 0.0
     by_token: bool = False
+    skips: bool = False
 
     def operands(self):
         """The table is float32. A third of the targets are the likeliest word.
@@ -48,6 +49,7 @@ class Case:
         def loss(hidden, table, targets, weights, **options):
             options |= {"soft_cap": self.soft_cap, "vocab_size": self.words, "backend": backend}
             if self.by_token:
+                options["where"] = weights != 0 if self.skips else None
                 return weights @ jnp.nan_to_num(token_losses(hidden, table, targets, **options)), 0
             return cross_entropy_with_z_loss(
                 hidden, table, targets, weights, self.z_loss, **options
@@ -92,6 +94,7 @@ class Case:
         lse, is_target = np.logaddexp.reduce(logits, axis=1), targets[:, None] == np.arange(words)
         z_terms = self.z_loss * lse**2 * is_target.any(1)
         terms = ((lse[:, None] - logits) * is_target).sum(1) + z_terms
+        terms *= (weights != 0) | (not self.skips)
         gain = 1 + 2 * self.z_loss * lse
         pulls = np.exp(logits - lse[:, None]) * gain[:, None]
         dlogits = weights[:, None] * (pulls - is_target) * slopes

@@ -26,6 +26,7 @@ CASES = {
     "split, capped, z-loss": Case(words=37, shards=4, soft_cap=4.0, z_loss=0.1),
     "by token, float16": Case(by_token=True, dtype="float16"),
     "by token, split, capped": Case(words=37, shards=4, soft_cap=4.0, by_token=True),
+    "by token, split, skipping": Case(words=37, shards=4, by_token=True, skips=True),
 }
 
 
@@ -63,6 +64,24 @@ def test_a_target_outside_the_vocabulary_is_nan_unless_its_weight_is_zero():
         ignored = loss(np.int32([0, stray]), np.float32([1, 0]))
         assert ignored == loss(np.int32([0, 1]), np.float32([1, 0]))
         assert np.isnan(losses(np.int32([0, stray]))).tolist() == [False, True]
+
+
+def test_chunks_with_no_wanted_token_are_not_computed(monkeypatch):
+    calls = []
+
+    def project(*operands):
+        jax.debug.callback(lambda: calls.append(1))
+        return portable.BACKEND.project(*operands)
+
+    backend = portable.BACKEND._replace(project=project, chunk_tokens=lambda rows: 10)
+    monkeypatch.setitem(api.BACKENDS, "portable", backend)
+    losses = jax.jit(partial(token_losses, *Case().operands()[:2], np.ones(50, "int32")))
+    for every, chunks in ((1, 5), (4, 2)):
+        calls.clear()
+        where = np.arange(50) % every == 0
+        assert ((np.asarray(losses(where=where)) != 0) == where).all()
+        jax.effects_barrier()
+        assert len(calls) == chunks
 
 
 def weighted_token_losses(hidden, table, targets, weights):
