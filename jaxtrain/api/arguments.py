@@ -16,6 +16,7 @@ from jaxtrain.data.given_records import Records
 from jaxtrain.data.hf_datasets import is_dataset, is_iterable, train_and_held_out
 from jaxtrain.data.streams.rows import stacked
 from jaxtrain.run.sources import is_text, is_text_row
+from jaxtrain.training.objectives.registry import compares_replies
 
 Name: TypeAlias = str | os.PathLike[str]
 Overrides: TypeAlias = Sequence[str] | Mapping[str, object]
@@ -69,8 +70,8 @@ def with_data(
         eval_data = held_out
     keys: dict[str, object] = {} if eval_data is None else {"eval_fraction": None}
     is_bundled = config.data.eval == "pydoc:eval" and not _sets(overrides, "data.eval")
-    if data is not None and is_bundled and config.train.objective == "dpo":
-        keys["eval"] = None  # It has no pairs.
+    if data is not None and is_bundled and compares_replies(config.train.objective):
+        keys["eval"] = None  # It has no replies to compare.
     sources = []
     for key, argument, given in (("train", "data", data), ("eval", "eval_data", eval_data)):
         if given is not None and _sets(overrides, f"data.{key}"):

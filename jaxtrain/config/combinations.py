@@ -4,7 +4,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.core.errors import UserError
 from jaxtrain.models.families.moe import MoeFamily
 from jaxtrain.monitor.metrics import TASK_PREFIX
-from jaxtrain.training.objectives.registry import POST_TRAINING
+from jaxtrain.training.objectives.registry import POST_TRAINING, compares_replies
 
 
 def check_combinations(config: Config) -> None:
@@ -42,10 +42,10 @@ def check_steps(config: Config, steps: int) -> None:
 
 def _check_experts(config: Config) -> None:
     if isinstance(config.model, MoeFamily):
-        if config.dpo and config.model.capacity_factor:
+        if compares_replies(name := config.train.objective) and config.model.capacity_factor:
             raise UserError(
-                "a capacity would favour the first reply of a pair, and DPO compares them; "
-                "set model.capacity_factor=null"
+                f"a capacity would favour a sequence's first reply, and train.objective={name} "
+                "compares replies; set model.capacity_factor=null"
             )
     elif config.moe or config.mesh.fold:
         what, undo = ("the moe section", "moe=null") if config.moe else ("mesh.fold", "it to false")

@@ -19,6 +19,7 @@ from jaxtrain.models.peft.adapter import PeftAdapter
 from jaxtrain.models.pretrained_packing import published_packing
 from jaxtrain.optim import OptimizerConfig, groups
 from jaxtrain.optim.base import Group
+from jaxtrain.training.objectives.registry import compares_replies
 
 # A wheel carries the configs inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).parents[1]
@@ -101,10 +102,10 @@ def with_pretrained(tree: Tree) -> Config:
     if not (name := _text(given, "pretrained")):
         return validate(tree)
     assert isinstance(given, dict)
-    # The reference has no dropout, so any in the model would be noise in every margin.
+    # Dropout would be noise in every margin between replies, and a reference model has none.
     rates = ("dropout", "attention_dropout", "embedding_dropout")
-    is_dpo = _text(tree.get("train"), "objective") == "dpo"
-    sections = {"model": pretrained.complete(dict.fromkeys(rates if is_dpo else (), 0.0) | given)}
+    compares = compares_replies(_text(tree.get("train"), "objective"))
+    sections = {"model": pretrained.complete(dict.fromkeys(rates if compares else (), 0.0) | given)}
     init, brought = _text(tree.get("lora"), "init"), set[tuple[str, str]]()
     if isinstance(data, dict) and data.get("tokenizer") is None and not data.get("source"):
         own = {k: v for k, v in peft.data_section(name, init).items() if data.get(k) is None}
@@ -113,7 +114,7 @@ def with_pretrained(tree: Tree) -> Config:
         tree = tree | {"precision": (tree.get("precision") or {}) | {"published": packing}}
         brought.add(("precision", "published"))
     if init:
-        lora = ({"dropout": 0.0} if is_dpo else {}) | tree["lora"]
+        lora = ({"dropout": 0.0} if compares else {}) | tree["lora"]
         asked = validate(tree | sections | {"data": data, "lora": lora})
         adapter = PeftAdapter(init, pretrained.read_config(name, asked.decoder.ignore))
         model = sections["model"] = peft.model_section(adapter, sections["model"], given)

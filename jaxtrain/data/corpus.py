@@ -136,7 +136,9 @@ class Corpus:
         reading = reading_of(self.objective)
         if reading.trains_prompts and (has_chats or self._has("Completion")):
             hints.append("The loss is on prompts too; with train.objective=sft it is on replies")
-        if reading.sides == 1 and self._has("Preference"):
+        if reading.takes_labels:
+            hints += summary.label_balance(self.sources, self.shares)
+        elif reading.sides == 1 and self._has("Preference"):
             hints.append("Only the chosen side of a pair is used; train.objective=dpo uses both")
         if self.tokenizer and self.vocab_size > self.tokenizer.vocab_size:
             hints.append(

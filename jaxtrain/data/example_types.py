@@ -69,7 +69,14 @@ class Tokens(NamedTuple):
     """As long as `ids` and unshifted, with `IGNORE_INDEX` where there is no target."""
 
 
-Example = Document | Completion | Conversation | Preference | Tokens
+class Labelled(NamedTuple):
+    """An example of unpaired preference data: a reply to imitate, or one to avoid."""
+
+    example: Completion | Conversation | Tokens
+    is_desirable: bool
+
+
+Example = Document | Completion | Conversation | Preference | Tokens | Labelled
 
 
 class Problem(NamedTuple):

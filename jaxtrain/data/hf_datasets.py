@@ -23,6 +23,7 @@ from jaxtrain.data.discovery.inputs import Inputs
 from jaxtrain.data.discovery.paths import FoundFiles, find_files
 from jaxtrain.data.discovery.split_names import TEST, TRAIN, VALIDATION, split_of_name
 from jaxtrain.data.failures import cause_of, explain_failures
+from jaxtrain.data.readers.labels import class_label
 
 _SCHEME = "hf://"
 _NAME = re.compile(
@@ -180,7 +181,7 @@ def as_record(value: Any, feature: Any = None) -> Any:
 
 def _field(value: Any, feature: Any) -> Any:
     if isinstance(value, int | float | str):
-        return value
+        return class_label(value, getattr(feature, "names", None))
     if isinstance(value, dict) and type(feature).__name__ != "Json":
         value = {key: item for key, item in value.items() if item is not None}
         feature = feature if isinstance(feature, dict) else None

@@ -23,6 +23,7 @@ _PAIRS = Reading("dpo", sides=2)
 _READINGS = {
     "lm": Reading("lm", takes_documents=True, trains_prompts=True),
     "sft": Reading("sft"),
+    "kto": Reading("kto", takes_labels=True),
     "distill": Reading("distill", takes_documents=True),
     **dict.fromkeys(("dpo", "orpo", "simpo"), _PAIRS),
     "reward": _PAIRS._replace(inputs_last_token=True),

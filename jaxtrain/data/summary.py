@@ -46,6 +46,8 @@ def sample(subset: Subset, tokenizer: Tokenizer | None) -> list[str]:
         lines = [f"{part.store.where(example)}, with what is trained on between [[ and ]]:"]
         for side, (ids, labels) in enumerate(part.read(example)):
             lines += [("Chosen:", "Rejected:")[side]] if part.store.sides == 2 else []
+            if part.store.undesirable is not None:
+                lines.append("Undesirable:" if part.store.undesirable[example] else "Desirable:")
             lines.append(_with_loss_marked(ids, labels != IGNORE_INDEX, tokenizer))
         return lines
     batch = subset.sequences(np.zeros(1, np.int64))
@@ -61,12 +63,42 @@ def notes_by_kind(subset: Subset) -> dict[str, str]:
     return {n.partition("(s) ")[2].partition("; first")[0]: n for n in notes if n[0] != " "}
 
 
+def label_balance(sources: list[Subset], shares: list[Fraction]) -> list[str]:
+    """The KTO paper's advice on the two weights, unless the labels are about equally common."""
+    desirable, undesirable = sum(
+        (
+            np.array(_label_counts(source)) * float(share) / len(source.sequences)
+            for source, share in zip(sources, shares, strict=True)
+        ),
+        np.zeros(2),
+    )
+    if 0.9 * desirable <= undesirable <= 1.1 * desirable:
+        return []
+    if not (desirable and undesirable):
+        label = "desirable" if desirable else "undesirable"
+        return [f"Every reply is {label}, and KTO learns best from both kinds; check the labels"]
+    # The weighted desirable examples should be 1 to 4/3 times the weighted undesirable ones.
+    ratio = undesirable / desirable
+    key, low = ("desirable", ratio) if ratio > 1 else ("undesirable", 3 / 4 / ratio)
+    return [
+        f"{desirable / (desirable + undesirable):.0%} of the replies are desirable; KTO's paper "
+        f"advises kto.{key}_weight from {low:.3g} to {low * 4 / 3:.3g}, with the other weight at 1"
+    ]
+
+
+def _label_counts(subset: Subset) -> tuple[int, int]:
+    undesirable = sum(part.count_undesirable() for part in subset.examples)
+    return sum(part.examples for part in subset.examples) - undesirable, undesirable
+
+
 def _headline(subset: Subset) -> str:
     is_paired = any(part.store.sides == 2 for part in subset.examples)
     kinds = ("document", subset.documents), ("pair" if is_paired else "example", subset.examples)
     counts = " and ".join(
         f"{sum(part.examples for part in parts):,} {kind}(s)" for kind, parts in kinds if parts
     )
+    if any(part.store.undesirable is not None for part in subset.examples):
+        counts += ", {:,} desirable and {:,} undesirable".format(*_label_counts(subset))
     tokens = sum(part.tokens for part in subset.parts)
     count = len(subset.sequences)
     return f"{subset.name}: {tokens:,} tokens in {counts}, as {count:,} sequences"
@@ -81,13 +113,12 @@ def _notes(subset: Subset, with_locations: bool) -> Iterator[str]:
         for text, (count, locations) in store.notes.items():
             yield from _counted(count, text, locations)
     limit = f"data.seq_len={subset.config.seq_len}"
-    is_dropping = subset.config.overlong == "drop"
-    reason = f"they exceed {limit}" if is_dropping else f"no reply would be left at {limit}"
     found = [
         (each.store, each.held[:, 0], "were left out, since the held-out files have them too")
         for each in subset.overlaps
     ]
     for part in subset.examples:
+        reason = f"no reply would be left at {limit}" if part.may_cut else f"they exceed {limit}"
         found.append((part.store, part.cut, f"were cut at the end to fit {limit}"))
         found.append((part.store, part.dropped, f"were dropped, since {reason}"))
     for store_part, examples, text in found:

@@ -92,10 +92,11 @@ class ExampleSequences:
     """Whole examples, packed into sequences. One of n tokens is a segment of n - 1 positions.
 
     The sides of a pair are neighbours in one sequence, so the chosen one has the even segment id.
+    Likewise a desirable example has an even id, and an undesirable one an odd id.
     """
 
     def __init__(self, selection: Selection, seq_len: int, pack: bool, overlong: str) -> None:
-        self.store, self._seq_len, self._may_cut = selection.store, seq_len, overlong == "cut"
+        self.store, self._seq_len, self.may_cut = selection.store, seq_len, overlong == "cut"
         key = [selection.digest(), seq_len, pack, overlong]
         key += ["last token"] if self.store.inputs_last_token else []
         arrays = derived_arrays("rows", key, lambda: self._pack(selection, pack), [self.store])
@@ -124,11 +125,18 @@ class ExampleSequences:
             labels = store.labels[index + has_next]
             is_trained = has_next & (labels != IGNORE_INDEX)
             targets = np.where(is_trained, labels, store.tokens[index + has_next])
+            if store.undesirable is not None:
+                segments = 2 * segments + store.undesirable[examples][segments]
             at = i, slice(len(index))
             batch.tokens[at], batch.targets[at] = store.tokens[index], targets
             batch.positions[at], batch.segments[at] = positions, segments
             batch.weights[at] = is_trained
         return batch
+
+    def count_undesirable(self) -> int:
+        """How many of the examples in the sequences are labelled as ones to avoid."""
+        labels = self.store.undesirable
+        return 0 if labels is None else int(labels[self._members].sum())
 
     def first(self) -> int:
         """The earliest example that is in a sequence."""
@@ -155,7 +163,7 @@ class ExampleSequences:
         sides, room = self._sides(examples), self._seq_len
         full_sizes = self.store.positions(sides)
         needs = (
-            self.store.needs[sides] + self.store.inputs_last_token if self._may_cut else full_sizes
+            self.store.needs[sides] + self.store.inputs_last_token if self.may_cut else full_sizes
         )
         sizes = np.minimum(full_sizes, room)
         if self.store.sides == 2:  # They share the sequence evenly, as far as their needs allow.

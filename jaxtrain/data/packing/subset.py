@@ -26,7 +26,9 @@ class Subset:
         self.parts = [
             DocumentSequences(selection, config.seq_len, config.pack)
             if selection.store.labels is None
-            else ExampleSequences(selection, config.seq_len, config.pack, config.overlong or "cut")
+            else ExampleSequences(
+                selection, config.seq_len, config.pack, _overlong(selection, config)
+            )
             for selection in selections
         ]
         self.documents = [part for part in self.parts if isinstance(part, DocumentSequences)]
@@ -68,3 +70,8 @@ class Subset:
                 f"takes {seq_len + 1}; add text, or lower data.seq_len"
             )
         return self
+
+
+def _overlong(selection: Selection, config: DataConfig) -> str:
+    """By default an example is cut, unless it is scored at its last token."""
+    return config.overlong or ("drop" if selection.store.inputs_last_token else "cut")

@@ -26,16 +26,22 @@ def has_columns(path: Path, options: ReadOptions) -> bool:
 
 
 def read_examples(
-    path: Path, options: ReadOptions | None = None, note: Note = lambda text, where: None
+    path: Path,
+    options: ReadOptions | None = None,
+    note: Note = lambda text, where: None,
+    takes_labels: bool = False,
 ) -> Iterator[LocatedExample]:
-    """The examples of one file. `note` is told of every record that is left out or changed."""
+    """The examples of one file. `note` is told of every record that is left out or changed.
+
+    With `takes_labels`, every record but a pair must have a label, and is given as `Labelled`.
+    """
     options = options or ReadOptions()
     if format_of(path) == "megatron":
         return megatron.read_documents(path)
     records, is_table = open_records(path, keys := KeyMatcher(options))
     if isinstance(records, TextSource):
         return iter([LocatedExample(str(path), Document(read_chunks(records)))])
-    return parse_records(records, path, RecordParser(keys, has_only_text=is_table), note)
+    return parse_records(records, path, RecordParser(keys, is_table, takes_labels), note)
 
 
 def open_records(path: Path, keys: KeyMatcher) -> tuple[Records | TextSource, bool]:

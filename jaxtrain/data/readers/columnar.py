@@ -1,5 +1,6 @@
 """Streams the rows of Parquet and Arrow files as records."""
 
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 from jaxtrain.core.errors import UserError
 from jaxtrain.data.readers import decoding, json_text
 from jaxtrain.data.readers.keys import KeyMatcher
+from jaxtrain.data.readers.labels import class_label
 from jaxtrain.data.readers.messages import is_message, is_parts
 from jaxtrain.data.readers.options import Records
 
@@ -34,6 +36,8 @@ def read_columnar(path: Path, kind: str, keys: KeyMatcher) -> Records:
                     if batch.slice(i, 1).nbytes > decoding.MAX_RECORD_CHARS:
                         raise decoding.too_long(f"{path}, row {row + i + 1}", "bytes")
             columns = {name: _values(batch[name]) for name in batch.schema.names}
+            for name, classes in _class_names(batch).items():
+                columns[name] = [class_label(value, classes) for value in columns[name]]
             typed = [field for field in batch.schema if _needs_converting(field.type)]
             unread = dict.fromkeys(names)
             for i in range(len(batch)):
@@ -92,6 +96,15 @@ def _arrow(path: Path, keys: KeyMatcher) -> Iterator[tuple[list[str], "RecordBat
             batch = batch.select(list(filter(keys.may_matter, names)))
             for start in range(0, len(batch), _BATCH_ROWS):
                 yield names, batch.slice(start, _BATCH_ROWS)
+
+
+def _class_names(batch: "RecordBatch") -> dict[str, object]:
+    """The names that `datasets` has recorded for the numbers in each `ClassLabel` column."""
+    try:
+        features = json.loads(batch.schema.metadata[b"huggingface"])["info"]["features"]
+        return {k: features[k]["names"] for k in batch.schema.names if "names" in features[k]}
+    except (KeyError, TypeError, ValueError):
+        return {}
 
 
 def _values(column: "Array") -> list[object]:

@@ -11,6 +11,7 @@ from jaxtrain.data.example_types import (
     Conversation,
     Document,
     Example,
+    Labelled,
     LocatedExample,
     Message,
     Preference,
@@ -97,6 +98,10 @@ def _without_blank_replies(example: Example) -> Example | None:
 
     An empty reply would teach a model to say nothing.
     """
+    if isinstance(example, Labelled) and example.is_desirable:
+        if (kept := _without_blank_replies(example.example)) is example.example:
+            return example
+        return Labelled(kept, True) if isinstance(kept, Conversation) else None
     if isinstance(example, Completion):
         return example if example.completion.strip() else None
     if isinstance(example, Preference):

@@ -11,10 +11,18 @@ import numpy as np
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
-from jaxtrain.data.example_types import Completion, Conversation, Example, Preference
+from jaxtrain.data.example_types import (
+    Completion,
+    Conversation,
+    Example,
+    Labelled,
+    Preference,
+    Tokens,
+)
 from jaxtrain.data.readers import column_hints, json_text, schemas
 from jaxtrain.data.readers.decoding import ENCODING_FIX, first_surrogate
 from jaxtrain.data.readers.keys import KeyMatcher, is_blank, normalized, standard_name
+from jaxtrain.data.readers.labels import AmbiguousLabel, Labels, with_last_reply_alone
 from jaxtrain.data.readers.loss_flags import kto_label
 from jaxtrain.data.readers.messages import expected, is_message
 from jaxtrain.data.readers.metadata import is_metadata, looks_like_metadata
@@ -36,6 +44,7 @@ class ParsedRecord(NamedTuple):
     example: Example
     is_blank_text: bool = False
     is_desirable: bool = True
+    """False if the record's label leaves it out."""
     other_forms: tuple[str, ...] = ()
     """The keys of a second schema that the record has, and that is not read."""
     passed_over: tuple[str, ...] = ()
@@ -47,9 +56,9 @@ class ParsedRecord(NamedTuple):
 class RecordParser:
     """Turns the records of one file into examples."""
 
-    def __init__(self, keys: KeyMatcher, has_only_text: bool) -> None:
+    def __init__(self, keys: KeyMatcher, has_only_text: bool, takes_labels: bool = False) -> None:
         self.keys, self._has_only_text = keys, has_only_text
-        self._columns = keys.columns
+        self._columns, self._labels = keys.columns, Labels() if takes_labels else None
         self._may_be_text = set(self._columns) <= {"text"}
 
     def read(self, record: Json) -> ParsedRecord:
@@ -57,6 +66,8 @@ class RecordParser:
             parsed = self._parse(record)
         except _NoSchema:
             raise self._no_schema_error(record) from None
+        except AmbiguousLabel as error:
+            raise UnreadKeys(str(error)) from None
         except UserError as error:
             if advice := self._advice(record):
                 raise UnreadKeys(f"{error}. Or set {advice}") from None
@@ -82,14 +93,24 @@ class RecordParser:
         if schema is not TOKENS:
             _check_characters(str(fields["text"]) if schema is TEXT else _all_text(example))
 
-        is_desirable = kto_label(values.get("label")) if "label" in self._columns else True
-        if is_desirable is None:
-            raise expected(f'"{keys.get("label", "label")}"', "true or false", values.get("label"))
+        label, is_desirable = (keys.get("label"), values.get("label")), True
+        is_labelled = self._labels is not None and schema not in (PAIR, TEXT)
+        if self._labels is not None and is_labelled:
+            is_desirable = self._labels.read(*label)
+            keys.pop("label")
+        elif "label" in self._columns:
+            if (verdict := kto_label(label[1])) is None:
+                raise expected(f'"{label[0] or "label"}"', "true or false", label[1])
+            is_desirable = verdict
         left = [key for name, key in keys.items() if name not in fields] + unknown
         left = [key for key in left if self._has_content(key, record[key], schema, example)]
         others = [key for key in left if self._is_second_schema(key, record, schema, example)]
         left = [key for key in left if key not in others]
         passed_over = [key for key in left if self._may_skip(key, record[key], schema)]
+        if is_labelled:
+            assert isinstance(example, Completion | Conversation | Tokens)
+            judged = example if "completion" in fields else with_last_reply_alone(example)
+            example, is_desirable = Labelled(judged, is_desirable), True
         return ParsedRecord(
             example,
             schema is TEXT and not str(fields["text"]).strip(),
@@ -187,7 +208,8 @@ class RecordParser:
                 continue
             options = dataclasses.replace(self.keys.options, columns=columns)
             with suppress(UserError):
-                left = RecordParser(KeyMatcher(options), self._has_only_text)._parse(record).unread
+                parser = RecordParser(KeyMatcher(options), self._has_only_text, bool(self._labels))
+                left = parser._parse(record).unread
                 if unread is None or len(left) < unread:
                     ignore = column_hints.ignore_setting(options, left)
                     rest = f" (and, if these are only metadata, {ignore})" if left else ""
@@ -199,8 +221,8 @@ class RecordParser:
         for key in keys:
             if standard_name(key) == "label" and advice:
                 return UnreadKeys(
-                    f"{key!r} marks this reply as one to avoid, as in KTO's data; to train on the "
-                    f"desirable replies alone, set {advice}"
+                    f"{key!r} marks this reply as one to avoid, as train.objective=kto reads it; "
+                    f"to train on the desirable replies alone, set {advice}"
                 )
         found = f"{', '.join(map(repr, keys)):.300} would not be read"
         if advice:

@@ -78,8 +78,8 @@ def split(
     """
     share = token_share = DEFAULT_FRACTION if fraction is None else Fraction(str(fraction))
     if fraction is None and rules > 1:
-        share = _default_share(sum(map(len, stores)))
-        token_share = _default_share(sum(int(store.offsets[-1]) for store in stores) // seq_len)
+        share = default_share(sum(map(len, stores)))
+        token_share = default_share(sum(int(store.offsets[-1]) for store in stores) // seq_len)
     limit = DEFAULT_MAX_TOKENS // len(stores) if fraction is None else 2**62
     is_pooled = fraction is None and rules > 2 and len(stores) > 1
 
@@ -126,7 +126,7 @@ def _hashes(store: StorePart, others: list[StorePart]) -> Iterator[tuple[int, by
         yield at, digest.digest()
 
 
-def _default_share(count: int) -> Fraction:
+def default_share(count: int) -> Fraction:
     """The share of `count` examples or sequences to hold out. Below 100 it rounds down to none."""
     if count * DEFAULT_FRACTION < 1:
         return DEFAULT_FRACTION

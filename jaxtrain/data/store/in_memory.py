@@ -42,6 +42,9 @@ def _part(blocks: list[TokenBlock], files: list[Path], sides: int) -> StorePart:
             "needs": np.concatenate([block.needs for block in blocks]),
             "targets": np.add.reduceat(labels != IGNORE_INDEX, offsets[:-1]),
         }
+    if undesirable := [*chain(*(block.undesirable for block in blocks))]:
+        of_examples["undesirable"] = np.array(undesirable)
+        digest.update(bytes(undesirable))
     places = [*chain(*(block.locations for block in blocks))]
     own = digest.hexdigest()
     return StorePart(tokens, offsets, keys, own, sides, files=files, places=places, **of_examples)

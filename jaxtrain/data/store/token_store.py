@@ -41,7 +41,10 @@ _REPORT_SECONDS = 10
 _MAPS_PER_PAIR = 8
 """A Megatron pair's memory maps, with its split's and its packing's. Each holds a file open."""
 _BLOCK_TOKENS = 2**22
-_DTYPES = {"offsets": "<i8", "keys": "<u4", "labels": "<i4", "needs": "<i4", "targets": "<i4"}
+_DTYPES = {
+    **{"offsets": "<i8", "keys": "<u4", "undesirable": "?"},
+    **dict.fromkeys(("labels", "needs", "targets"), "<i4"),
+}
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class StorePart:
     """The shortest length to which each segment can be truncated and keep a target."""
     targets: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     """How many of each segment's tokens are trained on."""
+    undesirable: np.ndarray | None = None
+    """Whether each example's reply is one to avoid. Only `kto` has these."""
     path: Path = Path()
     files: list[Path] = field(default_factory=list)
     places: list[str] | None = None
@@ -269,6 +274,9 @@ class _Writer:
             self._append("labels", block.labels)
             self._append("needs", block.needs)
             self._append("targets", np.add.reduceat(block.labels != IGNORE_INDEX, starts))
+            if block.undesirable:
+                self._hashes.setdefault("undesirable", hashlib.sha256())
+                self._append("undesirable", block.undesirable)
             self._file("places").writelines(f"{json.dumps(p)}\n".encode() for p in block.locations)
 
     def metadata(self) -> Json:

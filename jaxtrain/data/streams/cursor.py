@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jaxtrain.core.activity import activity
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
-from jaxtrain.data.example_types import Document, LocatedExample, Tokens
+from jaxtrain.data.example_types import Document, Labelled, LocatedExample, Tokens
 from jaxtrain.data.hf_datasets import as_record
 from jaxtrain.data.readers import ReadOptions, read_examples
 from jaxtrain.data.readers.filtering import parse_records
@@ -33,6 +33,7 @@ class Shard(NamedTuple):
     dataset: "Callable[[], IterableDataset] | None" = None
     whole: tuple[str, ...] = ()
     """Texts inside which no document is cut."""
+    takes_labels: bool = False
 
     def units(self, position: Json, is_replay: bool, note: Note) -> Iterator[tuple[str, Unit]]:
         """The examples after `position`, which is kept up to date. A document comes in pieces."""
@@ -40,7 +41,7 @@ class Shard(NamedTuple):
             rows = self._parse_rows(self.dataset(), position, is_replay, note)
             yield from _in_pieces(rows, self.whole)
             return
-        examples = read_examples(self.name, self.options, note)
+        examples = read_examples(self.name, self.options, note, self.takes_labels)
         for number, unit in enumerate(_in_pieces(examples, self.whole), 1):
             activity.beat()
             if number > position.get("units", 0):
@@ -58,7 +59,9 @@ class Shard(NamedTuple):
                 yield f"{self.name}, row {position['rows']}", as_record(row, features)
             has_ended = True
 
-        parser = RecordParser(KeyMatcher(self.options), has_only_text=False)
+        parser = RecordParser(
+            KeyMatcher(self.options), has_only_text=False, takes_labels=self.takes_labels
+        )
         try:
             yield from parse_records(records(), self.name, parser, note)
         except UserError:
@@ -143,6 +146,7 @@ def _size(unit: Unit) -> int:
     """The characters of an example, or its ids. Saved runs depend on its exact values."""
     if isinstance(unit, Piece):
         return len(unit.text)
+    unit = unit.example if isinstance(unit, Labelled) else unit
     return len(unit.ids) if isinstance(unit, Tokens) else _characters(unit)
 
 

@@ -50,7 +50,8 @@ class TextSource:
         self._name, self._options, self._buffer = files.name, files.options, buffer
         self._tokenizer, self._objective = tokenizer, objective
         self._shards: list[Shard] = []
-        shard = partial(Shard, options=files.options, whole=tuple(tokenizer.new_tokens.values()))
+        whole, takes_labels = (*tokenizer.new_tokens.values(),), reading_of(objective).takes_labels
+        shard = partial(Shard, options=files.options, whole=whole, takes_labels=takes_labels)
         for path in files.paths:
             own = [shard(name, dataset=make) for name, make in catalog.shards(path).items()]
             self._shards += own or [shard(path)]

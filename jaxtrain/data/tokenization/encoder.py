@@ -11,7 +11,16 @@ import numpy as np
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.data.chat.template import TemplateError
-from jaxtrain.data.example_types import IGNORE_INDEX, Document, Example, Preference, Tokens
+from jaxtrain.data.example_types import (
+    IGNORE_INDEX,
+    Completion,
+    Conversation,
+    Document,
+    Example,
+    Labelled,
+    Preference,
+    Tokens,
+)
 from jaxtrain.data.prefetch import prefetch_map
 from jaxtrain.data.readers import ReadOptions, read_examples
 from jaxtrain.data.readers.decoding import CHUNK_CHARS
@@ -48,6 +57,8 @@ class TokenBlock(NamedTuple):
     """For each end, the shortest length to which it can be truncated and keep a target."""
     locations: Iterable[str] = ()
     """Each example's location in its file."""
+    undesirable: Sequence[bool] = ()
+    """For each example, whether its reply is one to avoid. Only `kto` has these."""
 
 
 class Piece(NamedTuple):
@@ -62,11 +73,14 @@ class Piece(NamedTuple):
 
 
 Unit = Example | Piece
+_Unlabelled = Document | Piece | Completion | Conversation | Preference | Tokens
 
 
 class _Rendered(NamedTuple):
     location: str
     sides: list[MaskedText] | list[Tokens]
+    undesirable: tuple[bool, ...] = ()
+    """The label of each side, if the sides are to be examples of their own."""
 
 
 _Item = Piece | _Rendered | np.ndarray
@@ -98,8 +112,9 @@ class Encoder:
         Args:
           read: each file's examples with their locations, if they have been read already.
         """
+        takes_labels = self._reading.takes_labels
         read = read or (
-            read_examples(path, self._options, partial(self._note_at, number))
+            read_examples(path, self._options, partial(self._note_at, number), takes_labels)
             for number, path in enumerate(self._files)
         )
         for blocks, notes in prefetch_map(self._encode, self._batches(read), workers=2):
@@ -120,14 +135,9 @@ class Encoder:
 
     def _items(self, read: _Read) -> Iterator[tuple[_Item, int]]:
         for number, examples in enumerate(read):
-            for where, example in examples:
+            for where, given in examples:
+                example, undesirable = self._checked(where, given)
                 self.kinds.add((Document if type(example) is Piece else type(example)).__name__)
-                if self._reading.sides == 2 and not isinstance(example, Preference):
-                    raise UserError(
-                        f"{where}: train.objective={self._objective} needs a chosen and a rejected "
-                        "reply, and this is not such a pair; name them with data.columns, or use "
-                        "lm or sft"
-                    )
                 if isinstance(example, Document | Piece):
                     whole = self._tokenizer.new_tokens.values()
                     own = [example] if isinstance(example, Piece) else pieces(example.chunks, whole)
@@ -138,8 +148,8 @@ class Encoder:
                     if max(int(a.max(initial=0)) for a in example if a is not None) > LARGEST_ID:
                         raise UserError(f"{where}: a token id may be {LARGEST_ID:,} at most")
                     is_text = example.labels is None and self._reading.takes_documents
-                    item: _Item = example.ids if is_text else _Rendered(location, [example])
-                    yield item, len(example.ids)
+                    rendered = _Rendered(location, [example], undesirable)
+                    yield example.ids if is_text else rendered, len(example.ids)
                     continue
                 found: list[str] = []
                 try:
@@ -149,7 +159,27 @@ class Encoder:
                     continue
                 for text in dict.fromkeys(found):
                     self._note(text, location)
-                yield _Rendered(location, sides), 3 * sum(len(side.text) for side in sides)
+                size = 3 * sum(len(side.text) for side in sides)
+                yield _Rendered(location, sides, undesirable), size
+
+    def _checked(self, where: str, unit: Unit) -> tuple[_Unlabelled, tuple[bool, ...]]:
+        """A unit that the objective can take, and under `kto` which sides are undesirable."""
+        if isinstance(unit, Labelled):
+            return unit.example, (not unit.is_desirable,)
+        if isinstance(unit, Preference):
+            return unit, (False, True) if self._reading.takes_labels else ()
+        if self._reading.sides == 2:
+            raise UserError(
+                f"{where}: train.objective={self._objective} needs a chosen and a rejected reply, "
+                "and this is not such a pair; name them with data.columns, or use lm or sft, or "
+                "kto for replies with a label"
+            )
+        if self._reading.takes_labels:
+            raise UserError(
+                f"{where}: train.objective={self._objective} needs a prompt, a completion and a "
+                "label, or a pair, and this is plain text; name them with data.columns"
+            )
+        return unit, ()
 
     def _encode(self, batch: list[_Item]) -> tuple[list[TokenBlock], _Notes]:
         notes: _Notes = []
@@ -196,8 +226,8 @@ class Encoder:
             for start, end in [(0, len(side.text)), *windows(side, tokenizer)]
         ]
         encoded = iter(tokenizer.encode_batch(texts))
-        ids, labels, needs, locations = [], [], [], []
-        for location, pending in examples:
+        ids, labels, needs, locations, undesirable = [], [], [], [], []
+        for location, pending, verdicts in examples:
             # All of an example's texts are taken first, so that a failure leaves none behind.
             count = sum(1 + 2 * len(s.spans or ()) for s in pending if isinstance(s, MaskedText))
             taken = iter(list(islice(encoded, count)))
@@ -220,11 +250,13 @@ class Encoder:
                 ids += [side.ids for side in sides]
                 labels += own
                 needs += [min(max(t[0], shared), t[-1]) for t in targets]
-                locations.append(location)
+                locations += [location] * (len(verdicts) or 1)
+                undesirable += verdicts
         if not locations:
             return None
         ends = np.cumsum([len(side) for side in ids])
-        return TokenBlock(_join(ids, np.uint32), ends, _join(labels, np.int32), needs, locations)
+        joined = _join(ids, np.uint32), ends, _join(labels, np.int32)
+        return TokenBlock(*joined, needs, locations, undesirable)
 
     def _location(self, number: int, where: str) -> str:
         return f"{number} {where.replace(str(self._files[number]), '{}', 1)}"

@@ -48,8 +48,8 @@ def masked_texts(
         sides = [_as_given(side, tokenizer) for side in example]
         turns = (side.messages for side in sides if isinstance(side, Conversation))
         shared = len(list(takewhile(lambda p: p[0] == p[-1], zip(*turns, strict=False))))
-    found = []
-    for side in sides[: reading.sides]:
+    found, are_compared = [], len(sides) == 2 and (reading.sides == 2 or reading.takes_labels)
+    for side in sides if are_compared else sides[:1]:
         if isinstance(side, Completion):
             found.append(_plain(side, reading, tokenizer))
             continue
@@ -62,7 +62,7 @@ def masked_texts(
             continue
         # Counted from the end, since a system message may have been left out.
         own = len(side.messages) - shared
-        first = len(written.messages) - (own if reading.sides == 2 else max(own, 1))
+        first = len(written.messages) - (own if are_compared else max(own, 1))
         spans = [
             span
             for index, spans in chat.replies.find(written, rendering, note).items()

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxtrain.core.batch import TextBatch
+from jaxtrain.models.predictions import Predictions
 from jaxtrain.training.objectives import Terms, TokenObjective
 
 
@@ -24,6 +25,11 @@ class PairObjective(PreferenceObjective):
 
     def denominators(self, batch: TextBatch) -> Terms:
         return {"loss": is_pair(batch).sum(dtype=jnp.float32)}
+
+
+def log_probs(predictions: Predictions, batch: TextBatch) -> jax.Array:
+    """Each target's log-probability, and 0 in the prompts, for which no logits are computed."""
+    return -predictions.token_losses(batch.targets, where=batch.weights != 0)
 
 
 def by_pair(values: jax.Array, batch: TextBatch) -> jax.Array:
@@ -53,3 +59,10 @@ def reward_metrics(chosen: jax.Array, rejected: jax.Array, batch: TextBatch) -> 
         "rejected_reward": rejected,
     }
     return {name: jnp.sum(x, where=is_pair(batch), dtype=jnp.float32) for name, x in values.items()}
+
+
+def mean_by_side(values: jax.Array, batch: TextBatch) -> tuple[jax.Array, jax.Array]:
+    """As `by_side`, but each side's mean over its targets. It is 0 where there are none."""
+    sums, counts = by_side(values * batch.weights, batch), by_side(batch.weights, batch)
+    chosen, rejected = (x / jnp.where(n > 0, n, 1) for x, n in zip(sums, counts, strict=True))
+    return chosen, rejected
