@@ -45,7 +45,8 @@ class TrainResult:
     def __init__(self, run: Run, step: Step, state: TrainState) -> None:
         self.folder, self.config = run.folder.absolute(), run.config
         self.summary, self.sample = run.summary(), _last_sample(run, step, state)
-        weights = state._replace(optimizer=None, reference={}, average=None, islands=None)
+        unused = dict.fromkeys(("optimizer", "average", "islands", "teacher"))
+        weights = state._replace(reference={}, **unused)
         # A model that was trained with its layers offloaded may not fit the devices.
         is_offloaded = run.config.memory.stream != "none"
         self._module: partial[nnx.Module] | None = (

@@ -1,6 +1,7 @@
 """From a config to a training step, with no data and no real devices."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import jax
 import optax
@@ -8,6 +9,7 @@ from flax import nnx
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxtrain.config.schema import Config
+from jaxtrain.config.teacher import as_run, teachers_execution
 from jaxtrain.config.validate import check_layout, check_own_parts
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import local_folder, user_path
@@ -32,7 +34,7 @@ from jaxtrain.training.islands.lockstep import DemoUpdate, Int8Update
 from jaxtrain.training.islands.overlapped import OverlappedUpdate
 from jaxtrain.training.loss import Loss
 from jaxtrain.training.memory import MemoryConfig
-from jaxtrain.training.objectives import REFERENCE, Objective
+from jaxtrain.training.objectives import REFERENCE, TEACHER, Objective
 from jaxtrain.training.objectives.functions import Joint, JointObjective, Mean, MeanObjective
 from jaxtrain.training.objectives.lm import LanguageModelling
 from jaxtrain.training.objectives.registry import POST_TRAINING
@@ -94,17 +96,39 @@ def assemble_step(
     config = config.with_dtype(has_bfloat16(mesh))
     execution = check_layout(config, mesh).execution
     train, objective = config.train, _objective(config, objective)
-    abstract = build_abstract_state(config, mesh, model, optimizer, bool(objective.frozen_models))
+    config = config if TEACHER in objective.frozen_models else config.with_teacher(None)
+    taught = teachers_execution(config, mesh) if config.teacher else None
+    abstract = build_abstract_state(config, mesh, model, optimizer, needs_reference(objective))
     abstract = abstract.with_blocks(blocks) if blocks else abstract
     check_own_parts(config, mesh, abstract, objective)
     seed = config.run.seed
     loss = Loss(abstract, objective, execution, train.sequences, train.microbatches, seed)
+    if abstract.teacher and taught:
+        loss = replace(loss, teacher=replace(loss, abstract=abstract.teacher, execution=taught))
     rule = _rule(config, loss, optimizer)
     if config.memory.stream != "none":
         return Step(LayerOffloadUpdate(rule, _layer_offload(config, loss, mesh)))
     if config.is_pipelined(mesh.shape["pipeline"]):
         return Step(PipelineUpdate(rule, _pipeline(config, loss, mesh)))
     return Step(_update(config, rule, _spmd(config, loss, mesh)))
+
+
+def needs_reference(objective: Objective) -> bool:
+    """Whether the objective, or its pre-pass, reads the weights with which the run began."""
+    prepass = objective.prepass
+    return REFERENCE in objective.frozen_models or bool(prepass and needs_reference(prepass))
+
+
+def _check_frozen_models(objective: Objective, has_teacher: bool) -> None:
+    names, allowed = objective.frozen_models, (REFERENCE, TEACHER) if has_teacher else (REFERENCE,)
+    if not isinstance(names, tuple) or {*names} - {*allowed}:
+        raise UserError(f"the objective has frozen_models={names!r}; use () or {(REFERENCE,)}")
+    if (prepass := objective.prepass) is not None:
+        if not isinstance(prepass, Objective):
+            raise UserError(
+                f"the objective's prepass must be an Objective; found {describe(prepass)}"
+            )
+        _check_frozen_models(prepass, has_teacher=False)
 
 
 def _check_mtp(config: Config, objective: Objective) -> None:
@@ -201,10 +225,9 @@ def _objective(config: Config, given: object) -> Objective:
     if config.train.z_loss and getattr(given, "z_loss", None) != config.train.z_loss:
         raise UserError("train.z_loss is not part of the objective that was given; set it to 0")
     if isinstance(given, Objective):
-        if given.frozen_models not in ((), (REFERENCE,)):
-            raise UserError(
-                f"the objective has frozen_models={given.frozen_models!r}; use () or {(REFERENCE,)}"
-            )
+        if config.distill and not config.teacher:
+            raise UserError("distill.teacher has not been opened; take the config of an open run")
+        _check_frozen_models(given, has_teacher=config.teacher is not None)
         return given
     if isinstance(given, Joint):
         return JointObjective(given, is_text=config.is_decoder)
@@ -248,9 +271,9 @@ def build_abstract_state(
         return frozen | (config.lora.frozen(paths) if config.lora else set())
 
     optimizer = optimizer or optax.identity()
-    abstract = AbstractState(
-        adapted, optimizer, mesh, freeze, keeps_reference, config.memory, bool(config.averaging)
-    )
+    teacher = build_abstract_state(as_run(config), mesh) if config.teacher else None
+    keeps = keeps_reference, config.memory, bool(config.averaging), teacher
+    abstract = AbstractState(adapted, optimizer, mesh, freeze, *keeps)
     if not abstract.shapes.params:
         if config.train.freeze:
             raise UserError("train.freeze leaves no weight to train; take a pattern out")

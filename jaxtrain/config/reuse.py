@@ -52,7 +52,8 @@ def program_key(config: Config) -> object:
         for section in sections(optimizer)
     ]
     matches, clips = [group.match for group in optimizer.groups], optimizer.clip_norm is not None
-    return config.model_dump(exclude=_NOT_COMPILED_IN), constants, matches, clips
+    teacher = config.teacher and config.teacher.model_dump()
+    return config.model_dump(exclude=_NOT_COMPILED_IN), teacher, constants, matches, clips
 
 
 def _arguments(section: BaseOptimizerConfig) -> dict[str, float]:

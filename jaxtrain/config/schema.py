@@ -97,6 +97,7 @@ class Config(Section):
     sample: SampleConfig | None = None
     profile: ProfileConfig | None = None
     _provenance: _Provenance = PrivateAttr(default_factory=_Provenance)
+    _teacher: "Config | None" = PrivateAttr(None)
 
     @model_validator(mode="before")
     @classmethod
@@ -156,6 +157,16 @@ class Config(Section):
     def has_built_in_loss(self) -> bool:
         """Whether both the model and `train.objective` are built in."""
         return self.is_decoder and self.train.objective == self.train.text_objective
+
+    @property
+    def teacher(self) -> "Config | None":
+        """The own config of the model that `distill.teacher` names, once that has been opened."""
+        return self._teacher
+
+    def with_teacher(self, teacher: "Config | None") -> "Config":
+        config = self.model_copy()
+        config._teacher = teacher
+        return config
 
     def is_pipelined(self, ranks: int) -> bool:
         """Whether it needs a pipeline. On one rank, the default is plain gradient accumulation."""

@@ -40,6 +40,7 @@ class AbstractState:
 
     Args:
       freeze: from the paths of all weights to those that are not trained.
+      teacher: another model on the same mesh, whose weights the state keeps too.
     """
 
     shapes: TrainState
@@ -62,10 +63,11 @@ class AbstractState:
         keeps_reference: bool,
         memory: MemoryConfig,
         keeps_average: bool,
+        teacher: "AbstractState | None" = None,
     ) -> None:
         self._make_model, self._optimizer, self._freeze = make_model, optimizer, freeze
         self._keeps_reference, self._keeps_average = keeps_reference, keeps_average
-        self._mesh, self._memory = mesh, memory
+        self._mesh, self._memory, self.teacher = mesh, memory, teacher
         shapes = jax.eval_shape(self._trace)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             shapes = self._sharded(shapes, mesh)
@@ -84,6 +86,7 @@ class AbstractState:
         moments = jax.tree.map_with_path(offload, under_zero(1, shapes.optimizer))
         like_weights = ("params", "frozen", "reference", "average")
         stored = {k: under_zero(3, getattr(shapes, k)) for k in like_weights}
+        stored["teacher"] = teacher.shapes.weights if teacher else None
         self.shapes = shapes._replace(optimizer=moments, **stored)
 
     @property
@@ -103,11 +106,13 @@ class AbstractState:
         def freeze(paths: list[str]) -> list[str]:
             return [path for path in paths if original_path(path, kept) in self.shapes.frozen]
 
-        keeps = self._keeps_reference, self._memory, self._keeps_average
+        keeps = self._keeps_reference, self._memory, self._keeps_average, self.teacher
         return AbstractState(make, self._optimizer, self._mesh, freeze, *keeps)
 
     def owner(self, path: tuple) -> str | None:
-        """The weight that a leaf of the state belongs to."""
+        """The weight that a leaf of the state belongs to. The teacher's belong to none."""
+        if jax.tree_util.GetAttrKey("teacher") in path:
+            return None
         return next((k.key for k in path if getattr(k, "key", None) in self._paths), None)
 
     def differentiated(self, state: TrainState) -> Params:
@@ -212,8 +217,9 @@ def original_path(path: str, kept: Sequence[int] | None) -> str:
 
 
 def without(state: TrainState, names: Collection[str]) -> TrainState:
-    """The state with these weights left out."""
-    return state.with_weights({k: v for k, v in state.weights.items() if k not in names})
+    """The state with these weights left out, and with no teacher."""
+    rest = {k: v for k, v in state.weights.items() if k not in names}
+    return state.with_weights(rest)._replace(teacher=None)
 
 
 def _value(name: str, variable: object) -> PyTree:

@@ -1,7 +1,7 @@
 """A model under an objective: the parts from which every gradient engine is made."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from jaxtrain.models.layers.weights import check_arrays_unchanged, named_weights
 from jaxtrain.models.plain_module import CutModule, WholeModule, methods_of
 from jaxtrain.models.protocol import Model, Part, blame_of, forward
 from jaxtrain.training.abstract_state import AbstractState
-from jaxtrain.training.objectives import Objective, Terms
+from jaxtrain.training.objectives import PREPASS, REFERENCE, TEACHER, Objective, Terms
 from jaxtrain.training.state import Params, TrainState, dropout_keys
 
 _RESERVED = {*BUILTIN_METRICS, "balance_loss", "router_z_loss", "count", "average_loss"} - {"loss"}
@@ -52,9 +52,17 @@ class Loss:
     batch_size: int
     microbatches: int
     seed: int
+    teacher: "Loss | None" = None
+    """The teacher under the same objective, of which only the forward pass is used."""
 
-    def prepare(self, batch: Batch) -> Batch:
-        """The batch with the objective's own fields."""
+    @property
+    def prepass(self) -> "Loss | None":
+        """The same model under the objective's `prepass`."""
+        objective = self.objective.prepass
+        return replace(self, objective=objective, teacher=None) if objective else None
+
+    def prepare(self, batch: Batch, prepass: tuple[Terms, Terms] | None = None) -> Batch:
+        """The batch with the objective's own fields, and the means of the pre-pass's sums."""
         with self._blamed("prepare"):
             batch = self.objective.prepare(batch)
         rows = len(is_real(batch))
@@ -63,7 +71,11 @@ class Loss:
                 f"{self._name}.prepare() gave the extras {describe(batch.extras)}; each must "
                 f"begin with the batch's axis of {rows}"
             )
-        return batch
+        if prepass is None:
+            return batch
+        terms = named_terms(prepass[0], [], _nonzero(Counts(prepass[1], jnp.int32(1))))
+        means = {name: jnp.full(rows, term) for name, term in terms.items()}
+        return batch._replace(extras={**batch.extras, PREPASS: means})
 
     def keys(self, steps_taken: jax.Array) -> jax.Array:
         """Each example's random key in the next step."""
@@ -74,6 +86,8 @@ class Loss:
     ) -> Pass:
         """The outputs that the objective takes, or with a `part` of the model, that part's."""
         shift = part.first_layer - part.layers.start if part else 0
+        if TEACHER in batch.extras:  # It is no array, and a user's model may trace its batch.
+            batch = batch._replace(extras={k: x for k, x in batch.extras.items() if k != TEACHER})
         module, data = self.abstract.model(weights, keys, shift), data_of(batch)
         model = self._as_model(module, batch, keys, is_cut=part is not None)
         with blame_of(model, data):
@@ -86,15 +100,17 @@ class Loss:
 
     def with_scores(self, state: TrainState, batch: Batch) -> Batch:
         """A microbatch with each frozen model's score of it."""
-        scores = {
-            name: self.score(self.forward(weights, batch, None).outputs, batch)
-            for name, weights in self.frozen_models(state).items()
-        }
+        scores = {}
+        if self.has_reference:
+            outputs = self.forward(state.frozen | state.reference, batch, None).outputs
+            scores[REFERENCE] = self.score(outputs, batch)
+        if self.teacher:
+            scores[TEACHER] = self.teacher.forward(state.teacher or {}, batch, None).outputs
         return batch._replace(extras={**batch.extras, **scores})
 
-    def frozen_models(self, state: TrainState) -> dict[str, Params]:
-        """The weights of each frozen model that the objective reads."""
-        return dict.fromkeys(self.objective.frozen_models, state.frozen | state.reference)
+    @property
+    def has_reference(self) -> bool:
+        return REFERENCE in self.objective.frozen_models
 
     def score(self, outputs: PyTree, batch: Batch) -> PyTree:
         with self._blamed("score"):
@@ -125,8 +141,7 @@ class Loss:
 
     def counts(self, batch: Batch) -> Counts:
         """The denominators, with 1 for 0, so that a batch with no targets has a loss of 0."""
-        counts = Counts(self.denominators(batch), count_tokens(batch))
-        return jax.tree.map(lambda count: jnp.where(count == 0, 1, count), counts)
+        return _nonzero(Counts(self.denominators(batch), count_tokens(batch)))
 
     def total(self, terms: Terms, aux: list[Aux]) -> jax.Array:
         """The sum of the terms that are minimised: the objective's, and the auxiliary losses."""
@@ -149,12 +164,20 @@ class Loss:
         return {name: weights[name][...] for name in state.buffers}, metrics
 
     def work(self, batch: Batch, passes: int | None = None) -> Terms:
-        """The batch's tokens and, if known, the FLOPs of a step or of so many forward passes."""
+        """The batch's tokens and, if known, the FLOPs of a step or of so many forward passes.
+
+        A pre-pass is counted as if its sequences were the batch's.
+        """
         model, tokens = methods_of(self.abstract.model()), {"tokens": count_tokens(batch)}
         if not (flops := model.work(data_of(batch), self.abstract.shapes.frozen)):
             return tokens
-        one = flops["forward"] * (1 + len(self.objective.frozen_models))
-        return tokens | {"flops": passes * one if passes else one + flops["backward"]}
+        one = flops["forward"] * (1 + self.has_reference)
+        if self.teacher:
+            one += self.teacher.abstract.model().work(batch)["forward"]
+        total = passes * one if passes else one + flops["backward"]
+        if prepass := self.prepass:
+            total += flops["forward"] * (1 + prepass.has_reference)
+        return tokens | {"flops": total}
 
     def statistics_of(self, module: nnx.Module, before: Params) -> Params:
         """The buffers that a forward pass may change, as they are in a module after one."""
@@ -202,6 +225,10 @@ class Loss:
 
     def _blamed(self, method: str) -> AbstractContextManager[None]:
         return blamed_on(f"{self._name}.{method}()")
+
+
+def _nonzero(counts: Counts) -> Counts:
+    return jax.tree.map(lambda count: jnp.where(count == 0, 1, count), counts)
 
 
 def named_terms(sums: Terms, aux: list[Aux], counts: Counts) -> Terms:

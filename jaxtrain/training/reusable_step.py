@@ -59,13 +59,14 @@ class ReusableStep(Step):
         self._first_engine: SpmdEngine = earlier._first_engine if earlier else update.engine
         if earlier:
             self._train, self._evaluate = earlier._train, earlier._evaluate
+            self._score = earlier._score
         else:
             state = jax.tree.map(lambda like: like.sharding, self.shapes)
             step = partial(_step, update, make_optimizer, folds_factors())
             self._train = jit_on(self.engine.mesh, step, (state, self._everywhere), 0)
 
-    def init(self, weights: Params | None = None) -> TrainState:
-        return self._first_engine.with_seed(self.engine.loss.seed).init(weights or {})
+    def _first_state(self, weights: Params) -> TrainState:
+        return self._first_engine.with_seed(self.engine.loss.seed).init(weights)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Terms]:
         return self._train(state, batch, self._scalars, self._share(state.step))

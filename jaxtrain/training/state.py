@@ -33,6 +33,8 @@ class TrainState(NamedTuple):
     """The running average of `params`, if the run keeps one."""
     islands: PyTree = None
     """The islands' own weights and unsent gradients, if the run has islands."""
+    teacher: Params | None = None
+    """All the weights of the teacher, by their paths in it, if the objective has one."""
 
     @property
     def weights(self) -> Params:
@@ -55,7 +57,7 @@ class TrainState(NamedTuple):
     def parts(self) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
         """The fields that change from step to step, and those that never do."""
         changing = self._asdict()
-        return changing, {name: changing.pop(name) for name in ("frozen", "reference")}
+        return changing, {name: changing.pop(name) for name in ("frozen", "reference", "teacher")}
 
 
 def weights_key(seed: jax.Array) -> jax.Array:

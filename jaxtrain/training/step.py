@@ -40,11 +40,18 @@ class Step:
         is_fused, everywhere = update.is_one_program, NamedSharding(mesh, spec())
         self._train: Any = program(update.step, (state, everywhere), 0) if is_fused else update.step
         self._evaluate = program(engine.evaluate, everywhere)
+        self._score = program(engine.score, self.batch_sharding)
         self._gradients = program(self._raw_gradients, (everywhere, grads))
 
-    def init(self, weights: Params | None = None) -> TrainState:
-        """The first state, with these weights, placed as `shapes` says, and the others drawn."""
-        return self.update.begin(self.engine.init(weights or {}))
+    def init(self, weights: Params | None = None, teacher: Params | None = None) -> TrainState:
+        """The first state, with these weights, placed as `shapes` says, and the others drawn.
+
+        `teacher` has all the teacher's weights. Without them, one with random weights is drawn.
+        """
+        state = self._first_state(weights or {})
+        if teacher is None and (engine := self.engine.teacher):
+            teacher = engine.init({}).weights
+        return state._replace(teacher=teacher)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Terms]:
         """The next state and the step's metrics. It consumes `state`."""
@@ -53,6 +60,10 @@ class Step:
     def evaluate(self, state: TrainState, batch: Batch) -> tuple[Terms, Terms]:
         """Each term's sum over the batch, with no dropout, and the denominators."""
         return self._evaluate(state, batch)
+
+    def score(self, state: TrainState, batch: Batch) -> PyTree:
+        """The objective's `score` of the batch under the state's own weights, with no dropout."""
+        return self._score(state, batch)
 
     def gradients(self, state: TrainState, batch: Batch) -> tuple[Terms, Params]:
         """The terms and the gradients that the next step would have, before clipping."""
@@ -83,6 +94,9 @@ class Step:
         """A step of many programs on stand-ins for the devices, such as ones that only compile."""
         assert isinstance(self.engine, StagedEngine)
         return Step(type(self.update)(self.update.rule, self.engine.on(meshes, store)))
+
+    def _first_state(self, weights: Params) -> TrainState:
+        return self.update.begin(self.engine.init(weights))
 
     def _raw_gradients(self, state: TrainState, batch: Batch) -> tuple[Terms, Params]:
         grads, summary, _ = self.engine.gradients(state, batch)

@@ -9,10 +9,9 @@ import jax
 from jaxtrain.core.batch import Batch
 from jaxtrain.core.types import PyTree
 from jaxtrain.models.run_blocks import BlockRunner
-from jaxtrain.parallel.rules import constrain
 from jaxtrain.training.loss import Pass
 from jaxtrain.training.objectives.functions import JointObjective
-from jaxtrain.training.spmd import SpmdEngine, microbatches_of
+from jaxtrain.training.spmd import SpmdEngine, joined, microbatches_of
 from jaxtrain.training.state import Params
 
 JOINT_SALT = 2**20
@@ -30,9 +29,6 @@ class TwoPassEngine(SpmdEngine):
             embedded, aux, after = loss.forward(weights | before, *inputs)
             return before if keys is None else after, (embedded, aux)
 
-        def joined(x: jax.Array) -> jax.Array:
-            return constrain(x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), "rows")
-
         statistics = {name: weights[name] for name in self.abstract.statistics}
         if loss.microbatches == 1:
             statistics, (embedded, aux) = embed(statistics, (batch, keys))
@@ -40,7 +36,7 @@ class TwoPassEngine(SpmdEngine):
             parts = microbatches_of((batch, keys), loss.microbatches)
             again = jax.checkpoint(embed, prevent_cse=False)
             statistics, (embedded, aux) = jax.lax.scan(again, statistics, parts)
-            embedded, aux = jax.tree.map(joined, embedded), jax.tree.map(lambda x: x.sum(0), aux)
+            embedded, aux = joined(embedded), jax.tree.map(lambda x: x.sum(0), aux)
         module = self.abstract.model(weights | statistics, keys, salt=JOINT_SALT)
         BlockRunner(loss.execution).bind(module)
         sums = loss.sums(objective.losses(module, embedded, batch), batch)

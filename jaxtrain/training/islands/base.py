@@ -97,7 +97,7 @@ class IslandUpdate(Update[SpmdEngine], ABC):
 
     def _learn(self, state: TrainState, batch: Batch, island: jax.Array) -> tuple[Params, Report]:
         """On one island, the gradients of the mean over its own examples."""
-        loss, batch = self.engine.loss, self.engine.loss.prepare(batch)
+        loss, batch = self.engine.loss, self.engine.prepare(state, batch)
         keys = loss.keys(state.step).reshape(self.count, -1)[island]
         grads, summary, work = self.engine.differentiate(state, batch, keys)
         norm, denominators = jnp.sqrt(self.rule.square(grads, summary)), loss.denominators(batch)

@@ -15,6 +15,10 @@ Terms = dict[str, jax.Array]
 
 REFERENCE = "reference"
 """The frozen model that has the weights with which the run began."""
+TEACHER = "teacher"
+"""The frozen model that `distill.teacher` names. `sums` is given its `Predictions` themselves."""
+PREPASS = "prepass"
+"""Where `sums` finds the terms of the objective's `prepass`, in the batch's extras."""
 
 BatchT = TypeVar("BatchT", bound=Batch)
 
@@ -43,6 +47,10 @@ class Objective(ABC, Generic[BatchT]):
     """The metrics that are 0 before the first update, however two passes have rounded."""
     unit: str = "count"
     """What the loss is a mean over. An evaluation logs their number under this name."""
+    prepass: "Objective | None" = None
+    """An objective that is first evaluated on the whole batch, for `batch.extras["prepass"]`."""
+    skips_padding: bool = False
+    """Whether a microbatch that is all padding is not run. It makes the loop's length vary."""
 
     def prepare(self, batch: Batch) -> BatchT:
         """Adds the objective's fields to `extras`. It sees the global batch, or an island's."""

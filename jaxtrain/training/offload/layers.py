@@ -54,11 +54,15 @@ class LayerOffloadEngine(StagedEngine):
         def place(path: tuple, like: Shape) -> Shape:
             return store.shape_of(like) if abstract.owner(path) in self.stage_of else like
 
-        self.shapes = jax.tree.map_with_path(place, abstract.shapes)
+        self._layers = layers
+        self.shapes = self._with_teacher(jax.tree.map_with_path(place, abstract.shapes))
         self._closing, self._summing = cache(self._closer), Program(self._sum, PartitionSpec())
 
+    def of(self, loss: Loss) -> Self:
+        return type(self)(loss, self.meshes, self.store, self._layers)
+
     def on(self, meshes: SubMeshes, store: OffloadStore) -> Self:
-        return type(self)(self.loss, meshes, store, len(self._groups[0]))
+        return type(self)(self.loss, meshes, store, self._layers)
 
     def reserve(self) -> None:
         grads, leaves = self.abstract.gradients, jax.tree.leaves(self.shapes)

@@ -17,10 +17,11 @@ from jaxtrain.models.protocol import Part
 from jaxtrain.parallel.rules import constrain, spec
 from jaxtrain.parallel.sub_meshes import SubMeshes
 from jaxtrain.training.loss import Loss, named_terms
+from jaxtrain.training.objectives import TEACHER
 from jaxtrain.training.pipeline.compiled_stage import CompiledStage, Feed, Function, Result
 
-Purpose = Literal["train", "evaluate", "score"]
-"""What a pass is for. "score" runs one of the objective's frozen models."""
+Purpose = Literal["train", "evaluate", "score", "teach"]
+"""What a pass is for. "teach" stops before a teacher's head, which the student's head runs."""
 
 
 class Link(NamedTuple):
@@ -96,6 +97,8 @@ def _function(loss: Loss, link: Link, purpose: Purpose) -> Function:
         keys = None if keys is None else jax.random.wrap_key_data(keys)
         # The other weights stay mere shapes, so a use of one would fail.
         given = loss.abstract.shapes.weights | dict(zip(link.names, weights, strict=True))
+        if (link.part, purpose) == ("head", "teach"):
+            return Result(jax.tree.map(jnp.copy, x), jnp.float32(0), {}, [])
         part = Part(link.part == "embed", link.layers, link.part == "head", x, feed.first_layer)
         y, aux, _ = loss.forward(given, batch, keys, part)
         sums = {}
@@ -104,7 +107,15 @@ def _function(loss: Loss, link: Link, purpose: Purpose) -> Function:
         elif purpose == "score":
             y = loss.score(y, batch)
         else:
-            y, sums = None, loss.sums(y, batch._replace(extras={**batch.extras, **feed.scores}))
+            extras = {**batch.extras, **feed.scores}
+            if teacher := loss.teacher:
+                hidden, head = extras[TEACHER]
+                own, last = (
+                    teacher.abstract.shapes.weights | head,
+                    Part(False, range(0), True, hidden),
+                )
+                extras[TEACHER] = teacher.forward(own, batch, None, last).outputs
+            y, sums = None, loss.sums(y, batch._replace(extras=extras))
         if feed.counts is None:  # Only training divides the sums.
             return Result(y, jnp.float32(0), sums, [])
         terms = named_terms(sums, aux, feed.counts)

@@ -1,11 +1,13 @@
 """The pipeline-parallel engine, and the update in which each rank updates its own weights."""
 
+from dataclasses import replace
 from functools import cache, partial
 from typing import Self
 
 import jax
 from flax import nnx
 
+from jaxtrain.models.plain_module import blocks_of
 from jaxtrain.parallel.offload import OffloadStore
 from jaxtrain.parallel.sub_meshes import SubMeshes, placed
 from jaxtrain.training.abstract_state import without
@@ -16,6 +18,7 @@ from jaxtrain.training.pipeline.chain import Purpose, links_of
 from jaxtrain.training.pipeline.executor import Executor
 from jaxtrain.training.pipeline.placement import ParamPlacement
 from jaxtrain.training.pipeline.plan import Plan
+from jaxtrain.training.pipeline.split import ranges, split_layers
 from jaxtrain.training.pipeline.staged import StagedEngine
 from jaxtrain.training.pipeline.totals import Totals
 from jaxtrain.training.split_update import SplitUpdate
@@ -30,10 +33,18 @@ class PipelineEngine(StagedEngine):
         self.links = links_of(self.abstract.model(), plan.layers, one_by_one=loss.execution.scan)
         dtype = loss.execution.dtype
         self.placement = ParamPlacement(self.abstract, meshes, self.links, self._ranks, dtype)
-        self.shapes, self._on_lane = self.placement.shapes, self.placement.on_lane
+        self.shapes = self._with_teacher(self.placement.shapes)
+        self._on_lane = self.placement.on_lane
         forwards = (action for action in self._order if action.kind == "F")
         self._forwards = sorted(forwards, key=lambda a: (a.stage + a.microbatch, -a.stage))
         self._totals = cache(partial(Totals, meshes, self.placement))
+
+    def of(self, loss: Loss) -> Self:
+        """A model of another depth takes the same schedule, with its layers split evenly."""
+        plan, layers = self.plan, len(blocks_of(loss.abstract.model()))
+        if loss.abstract is not self.abstract:
+            plan = replace(plan, layers=ranges(split_layers([1.0] * layers, self._ranks)))
+        return type(self)(loss, self.meshes, plan)
 
     def on(self, meshes: SubMeshes, store: OffloadStore) -> Self:
         return type(self)(self.loss, meshes, self.plan)
@@ -58,7 +69,7 @@ class PipelineEngine(StagedEngine):
         for stage in range(len(self._ranks)):
             executor.load(stage, by_lane)
         executor.run(self._order if purpose == "train" else self._forwards)
-        if purpose == "score":
+        if purpose in ("score", "teach"):
             return {}, Summary({}, {}, {})
         return self._totals(executor.chain)(executor)
 

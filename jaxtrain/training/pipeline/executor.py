@@ -42,6 +42,7 @@ class Executor:
             self._stages[link.stage].append(at)
             for lane in self._lanes(link.stage):
                 self._workers[at, lane] = Worker(compiled, meshes, lane)
+        self._heads: dict[Mesh, Params] = {}
         self._in_flight: dict[tuple[bool, int, int], PyTree] = {}
         self.outputs: Outputs = {lane: {} for lane in self._lanes(-1)}
         """What the last stage gave for each microbatch, until its backward takes it."""
@@ -50,8 +51,15 @@ class Executor:
         """Gives a stage its weights, by lane, for the actions that follow."""
         for at in self._stages[stage]:
             for lane in self._lanes(stage):
-                own = [weights[lane][name] for name in self.chain[at][0].names]
-                self._workers[at, lane].load(own, with_gradients)
+                link, compiled = self.chain[at]
+                own = {name: weights[lane][name] for name in link.names}
+                self._workers[at, lane].load([*own.values()], with_gradients)
+                if link.part == "head" and compiled.output is not None:
+                    self._heads[lane] = own
+
+    def head(self, lane: Mesh) -> Params:
+        """The weights that the last link has been given, in a pass that gives scores."""
+        return self._heads[lane]
 
     def unload(self, stage: int) -> dict[int, Sums]:
         """Drops the weights of a stage that has one lane, and gives its links' sums."""

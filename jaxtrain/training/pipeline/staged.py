@@ -6,8 +6,9 @@ from functools import cache, partial
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.core.batch import Batch
 from jaxtrain.core.types import PyTree, Shape
@@ -18,10 +19,11 @@ from jaxtrain.training.abstract_state import without
 from jaxtrain.training.engine import Engine, Gradients, Summary
 from jaxtrain.training.jaxpr_phases import Trace
 from jaxtrain.training.loss import Loss
-from jaxtrain.training.objectives import Terms
+from jaxtrain.training.objectives import REFERENCE, TEACHER, Terms
 from jaxtrain.training.pipeline.chain import Chain, Link, Purpose, trace_chain
 from jaxtrain.training.pipeline.compiled_stage import Feed
 from jaxtrain.training.pipeline.executor import Executor, Outputs
+from jaxtrain.training.spmd import joined
 from jaxtrain.training.state import Params, TrainState
 
 
@@ -29,6 +31,7 @@ class StagedEngine(Engine):
     is_one_program = False
 
     links: list[Link]
+    teacher: "StagedEngine | None"
     _ranks: tuple[int, ...]
     """Each stage's rank."""
     _on_lane: dict[str, Shape]
@@ -42,6 +45,7 @@ class StagedEngine(Engine):
         self._training_feed = Program(self._to_train, (rows, rows, same, same))
         self._evaluation_feed = Program(self._to_evaluate, (rows, same))
         self._reported = Program(loss.reported, same)
+        self._rows, self._joined = rows, Program(_in_order, rows)
 
     @abstractmethod
     def on(self, meshes: SubMeshes, store: OffloadStore) -> Self:
@@ -54,15 +58,39 @@ class StagedEngine(Engine):
         """Takes all the microbatches through the chain, and gives the sums over them."""
 
     def gradients(self, state: TrainState, batch: Batch) -> Gradients:
-        *feed, work = self.meshes.run(self._training_feed, self.mesh, state.step, batch)
+        inputs = (state.step, batch, self.prepass(state, batch))
+        *feed, work = self.meshes.run(self._training_feed, self.mesh, *inputs)
         return Gradients(*self._pass("train", state, Feed(*feed)), work)
 
     def evaluate(self, state: TrainState, batch: Batch) -> tuple[Terms, Terms]:
-        batch, counts = self.meshes.run(self._evaluation_feed, self.mesh, batch)
+        inputs = (batch, self.prepass(state, batch))
+        batch, counts = self.meshes.run(self._evaluation_feed, self.mesh, *inputs)
         sums = self._pass("evaluate", state, Feed(batch))[1].terms
         if self.loss.objective.zero_at_start:
             sums = self.meshes.run(self._reported, self.mesh, state.step, sums)
         return sums, counts
+
+    def score(self, state: TrainState, batch: Batch) -> PyTree:
+        meshes, last = self.meshes, self._ranks[-1]
+        batch, _ = meshes.run(self._evaluation_feed, self.mesh, batch, None)
+        done, count = self._scored("score", state.weights, batch), self.loss.microbatches
+        by_lane = [
+            meshes.run(self._joined, lane, [own[at] for at in range(count)])
+            for lane, own in done.outputs.items()
+        ]
+
+        def on_every_rank(one: Shape, *parts: jax.Array) -> jax.Array:
+            sharding = NamedSharding(meshes.some_lane, self._rows)
+            like = Shape((one.shape[0] * count, *one.shape[1:]), one.dtype, sharding=sharding)
+            found = meshes.recast(resized(like, meshes.ranks[last]), parts)
+            others = (meshes.send(found, at) for at in range(len(meshes.ranks)) if at != last)
+            return meshes.recast(resized(like, self.mesh), [found, *others])
+
+        return jax.tree.map(on_every_rank, done.chain[-1][1].output, *by_lane)
+
+    def _with_teacher(self, shapes: TrainState) -> TrainState:
+        """The shapes with the teacher's weights where its own stages need them."""
+        return shapes._replace(teacher=self.teacher.shapes.weights) if self.teacher else shapes
 
     def _draw(
         self, given: Params, groups: list[list[int]], parts: Iterable[tuple[Mesh, Collection[int]]]
@@ -87,11 +115,24 @@ class StagedEngine(Engine):
 
     def _pass(self, purpose: Purpose, state: TrainState, feed: Feed) -> tuple[Params, Summary]:
         scores = {}
-        for name, weights in self.loss.frozen_models(state).items():
-            scoring = self._executor("score", Feed(feed.batch), {})
-            self._execute("score", scoring, weights)
-            scores[name] = scoring.outputs
+        if self.loss.has_reference:
+            weights = state.frozen | state.reference
+            scores[REFERENCE] = self._scored("score", weights, feed.batch).outputs
+        if self.teacher:
+            scores[TEACHER] = self.teacher._taught(state.teacher or {}, feed.batch)
         return self._execute(purpose, self._executor(purpose, feed, scores), state.weights)
+
+    def _scored(self, purpose: Purpose, weights: Params, batch: Batch) -> Executor:
+        self._execute(purpose, executor := self._executor(purpose, Feed(batch), {}), weights)
+        return executor
+
+    def _taught(self, weights: Params, batch: Batch) -> Outputs:
+        """As a teacher, each microbatch's last hidden states, with the weights of the head."""
+        done = self._scored("teach", weights, batch)
+        return {
+            lane: {at: (hidden, done.head(lane)) for at, hidden in own.items()}
+            for lane, own in done.outputs.items()
+        }
 
     def _executor(self, purpose: Purpose, feed: Feed, scores: dict[str, Outputs]) -> Executor:
         meshes = self.meshes
@@ -106,15 +147,24 @@ class StagedEngine(Engine):
 
     def _trace_chain(self, purpose: Purpose, structure: PyTree, *leaves: Shape) -> Chain:
         feed = Feed(*structure.unflatten(leaves))
-        if purpose != "score" and (names := self.loss.objective.frozen_models):
-            score = self._chain_for("score", (feed.batch, None, None))[-1][1].output
-            feed = feed._replace(scores=dict.fromkeys(names, score))
+        if purpose in ("train", "evaluate"):
+            scores, shapes = {}, (feed.batch, None, None)
+            if self.loss.has_reference:
+                scores[REFERENCE] = self._chain_for("score", shapes)[-1][1].output
+            if teacher := self.teacher:
+                link, last = teacher._chain_for("teach", shapes)[-1]
+                scores[TEACHER] = last.output, {k: teacher._on_lane[k] for k in link.names}
+            feed = feed._replace(scores=scores)
         return trace_chain(self.loss, self.meshes, self.links, purpose, self._on_lane, feed)
 
-    def _to_train(self, step: jax.Array, batch: Batch) -> tuple:
-        loss, batch = self.loss, self.loss.prepare(batch)
+    def _to_train(self, step: jax.Array, batch: Batch, prepass: PyTree) -> tuple:
+        loss, batch = self.loss, self.loss.prepare(batch, prepass)
         return batch, jax.random.key_data(loss.keys(step)), loss.counts(batch), loss.work(batch)
 
-    def _to_evaluate(self, batch: Batch) -> tuple[Batch, Terms]:
-        batch = self.loss.prepare(batch)
+    def _to_evaluate(self, batch: Batch, prepass: PyTree) -> tuple[Batch, Terms]:
+        batch = self.loss.prepare(batch, prepass)
         return batch, self.loss.denominators(batch)
+
+
+def _in_order(microbatches: list[PyTree]) -> PyTree:
+    return joined(jax.tree.map(lambda *parts: jnp.stack(parts), *microbatches))
