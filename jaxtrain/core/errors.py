@@ -23,7 +23,7 @@ class RunError(Exception):
     """The exit code that `exit_on_error` gives the process."""
 
     def __str__(self) -> str:
-        return _as_known(super().__str__())
+        return as_known(super().__str__())
 
 
 class UserError(RunError):
@@ -90,10 +90,10 @@ def _fail(message: str, exit_code: int) -> None:
 
 def printable(text: str) -> str:
     """Escapes control characters, which a file's name or content could send to the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in _as_known(text))
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in as_known(text))
 
 
-def _as_known(text: str) -> str:
+def as_known(text: str) -> str:
     """The text with files as the user knows them: a fetched one by its URL, records by index."""
     for path, name in [*record_files.items()]:
         if path in text:

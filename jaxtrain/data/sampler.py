@@ -21,19 +21,32 @@ def shuffled(
     sources: Sequence[PackedSequences], shares: Sequence[Fraction], seed: int, limit: int
 ) -> BatchSource:
     """Mixes the sources by `shares`, reshuffling each every epoch. Padding follows `limit`."""
-    joined, interleave = Concatenated(sources), interleaver(shares)
+    joined, pick = Concatenated(sources), mixer([*map(len, sources)], shares, seed)
 
     def source(indices: np.ndarray) -> TextBatch:
-        source_ids, ordinals = interleave(indices)
-        picked = np.empty_like(indices)
-        for source_id in np.unique(source_ids).tolist():
-            size, is_own = len(sources[source_id]), source_ids == source_id
-            epochs, offsets = np.divmod(ordinals[is_own], size)
-            permuted = permute(offsets, size, seed + (source_id << 32), epochs)
-            picked[is_own] = joined.starts[source_id] + permuted
+        source_ids, offsets = pick(indices)
+        picked = np.asarray(joined.starts)[source_ids] + offsets
         return joined(np.where(indices < limit, picked, -1))
 
     return source
+
+
+def mixer(
+    sizes: Sequence[int], shares: Sequence[Fraction], seed: int
+) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """A function from global indices to each one's source, and its shuffled place in that."""
+    interleave = interleaver(shares)
+
+    def pick(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        source_ids, ordinals = interleave(indices)
+        picked = np.empty_like(indices)
+        for source_id in np.unique(source_ids).tolist():
+            size, is_own = sizes[source_id], source_ids == source_id
+            epochs, offsets = np.divmod(ordinals[is_own], size)
+            picked[is_own] = permute(offsets, size, seed + (source_id << 32), epochs)
+        return source_ids, picked
+
+    return pick
 
 
 def interleaver(

@@ -19,6 +19,7 @@ from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.failures import explain_failures
 from jaxtrain.data.given_records import Records
 from jaxtrain.data.hf_datasets import first_row, is_dataset, is_iterable
+from jaxtrain.data.prompts.corpus import PromptCorpus
 from jaxtrain.data.resuming import (
     Given,
     Record,
@@ -35,6 +36,7 @@ from jaxtrain.data.user_source import Dataset
 from jaxtrain.models.peft.sections import tokenizer_of
 from jaxtrain.models.vision.base import VisionConfig
 from jaxtrain.parallel.hosts import from_primary, together
+from jaxtrain.run.prompt_data import fit_prompts, read_prompts, sampled_tokens
 from jaxtrain.run.vocab_checks import (
     check_positions,
     check_tokenizer,
@@ -67,7 +69,10 @@ def prepare_data(
     """
     train, held_out = _own_data(config, train, held_out)
     train = _checked(train, lambda describe: describe())
-    return _prepare(config, train, held_out, record or {}, origin or {})
+    config, corpus = _prepare(config, train, held_out, record or {}, origin or {})
+    if isinstance(corpus, PromptCorpus):
+        return fit_prompts(config, corpus, lambda measure: measure())
+    return config, corpus
 
 
 def open_data(
@@ -76,7 +81,10 @@ def open_data(
     """As `prepare_data`, on all processes, of which only the primary touches a user's stream."""
     train, held_out = together(partial(_own_data, config, train, held_out))
     train = _checked(train, from_primary)
-    return together(partial(_prepare, config, train, held_out, record, origin))
+    config, corpus = together(partial(_prepare, config, train, held_out, record, origin))
+    if isinstance(corpus, PromptCorpus):
+        return fit_prompts(config, corpus, from_primary)
+    return config, corpus
 
 
 def is_text(config: Config, source: object) -> bool:
@@ -142,6 +150,11 @@ def _prepare(
         return _prepare_records(config, train, held_out, record, origin)
     if train is None and config.data.source is None:
         return _prepare_text(config, record, origin)
+    if sampled_tokens(config):
+        raise UserError(
+            f"train.objective={config.train.objective} samples completions of prompts, and the "
+            "data is arrays; give files, a list of records or a datasets.Dataset"
+        )
     return _prepare_arrays(config, train, held_out, record, origin)
 
 
@@ -227,6 +240,8 @@ def _prepare_text(
     if config.pretrained and not is_same:
         check_tokenizer(data, Repository(tokenizer_of(config.pretrained, config.lora_init)))
 
+    if sampled_tokens(config):  # `fit_prompts` follows, since it may need all processes.
+        return config, read_prompts(config, record, origin, given)
     if record:
         corpus = prepare_resumed(data, objective, limit, record, given)
     elif origin:

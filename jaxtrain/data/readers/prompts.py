@@ -25,7 +25,7 @@ def read_prompts(path: Path, options: ReadOptions) -> list[str | Conversation]:
     keys = KeyMatcher(options)
     records, is_table = open_records(path, keys)
     if isinstance(records, TextSource):
-        return [line for line in "".join(read_chunks(records)).split("\n") if line.strip()]
+        return [line for _, line in prompt_lines(records)]
     prompts, unread = list[str | Conversation](), dict[str, None]()
     for where, record in records:
         if isinstance(record, UserError):
@@ -40,6 +40,13 @@ def read_prompts(path: Path, options: ReadOptions) -> list[str | Conversation]:
     if unread:
         log.warning("%s: these keys are no part of the prompts: %s", path, ", ".join(unread))
     return prompts
+
+
+def prompt_lines(source: TextSource) -> Iterator[tuple[str, str]]:
+    """Each line of a text file that is not blank, with its location."""
+    for number, line in enumerate("".join(read_chunks(source)).split("\n"), 1):
+        if line.strip():
+            yield f"{source.path}, line {number}", line
 
 
 def _prompt(record: object, keys: KeyMatcher, is_table: bool) -> str | Conversation:

@@ -10,6 +10,11 @@ _BROKEN = "\ufffd"
 """What part of a character decodes as. With byte fallback, so does the whole of its run."""
 
 
+def reply_text(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
+    """A reply's text without special tokens, but for the tags around reasoning and answers."""
+    return tokenizer.decode(index for index in ids if index not in tokenizer.control_ids)
+
+
 @dataclass(frozen=True)
 class Continuation:
     tokenizer: Tokenizer

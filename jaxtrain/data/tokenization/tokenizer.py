@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +28,7 @@ from jaxtrain.data.tokenization import hf_files
 from jaxtrain.data.tokenization.hf_files import BYTES_EOS, TokenizerFiles, added_token
 
 _USUAL_EOS_TOKENS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
+_TEXT_TAG = re.compile("think|thought|reason|answer|solution", re.I)
 
 
 def load_tokenizer(config: DataConfig) -> "Tokenizer":
@@ -192,6 +194,11 @@ class Tokenizer:
     def stop_ids(self) -> set[int]:
         """The ids that end generation: those that end a document or an assistant's turn."""
         return {*self.suffix, *map(self._encoder.token_to_id, self._turn_ends)} - {None}
+
+    @cached_property
+    def control_ids(self) -> set[int]:
+        """The special tokens that are no part of a reply's text, as `<think>` is."""
+        return {index for index in self.special_ids if not _TEXT_TAG.search(self.spell([index])[0])}
 
     def save(self, folder: Path, *, built_in: bool = False, tools: bool = False) -> None:
         """Writes files from which transformers and `load_tokenizer` get the same ids.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jaxtrain.data.example_types import Message, Problem
+from jaxtrain.models.generation.request import Reply
 
 
 @dataclass(eq=False)
@@ -28,3 +29,29 @@ class Episode:
     is_truncated: bool = False
     reward: float | None = None
     """The environment's, if it gave any."""
+    failure: str | None = None
+    """How its environment failed. It then has no score, and may have no ids."""
+    turns: int = 0
+    """The model's."""
+    begins_thinking: bool = False
+    """Whether the chat template had opened `<think>` for the model's last turn."""
+
+    def add_turn(self, reply: Reply) -> None:
+        """Appends what the model sampled after all the ids so far."""
+        self.ids += reply.ids
+        self.is_sampled += [True] * len(reply.ids)
+        self.logprobs += reply.logprobs
+        self.entropies += reply.entropies
+        self.is_truncated = reply.finish_reason != "stop"
+        self.turns += 1
+        if (routes := getattr(reply, "routes", None)) is not None:
+            # The earlier tokens keep the experts with which their successors were drawn.
+            kept = routes[:0] if self.routes is None else self.routes
+            self.routes = np.concatenate([kept, routes[len(kept) :]])
+
+    def add_observation(self, ids: list[int]) -> None:
+        """Appends an environment's ids, which are not trained on."""
+        self.ids += ids
+        self.is_sampled += [False] * len(ids)
+        self.logprobs += [0.0] * len(ids)
+        self.entropies += [0.0] * len(ids)

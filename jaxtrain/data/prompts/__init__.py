@@ -1,0 +1,1 @@
+"""Prompts with columns: the data of objectives that sample their own completions."""

@@ -1,0 +1,63 @@
+"""Opens the data of a run that samples its own completions."""
+
+from collections.abc import Callable
+
+from jaxtrain.config import Config
+from jaxtrain.core.errors import UserError
+from jaxtrain.data.hf_datasets import Catalog, is_iterable
+from jaxtrain.data.prompts.corpus import PromptCorpus, prepare_prompts
+from jaxtrain.data.prompts.lengths import Room
+from jaxtrain.data.resuming import Given, Record, as_recorded
+from jaxtrain.parallel.hosts import from_primary, together
+from jaxtrain.run.vocab_checks import fit_length, fit_vocabulary, position_limit
+
+
+def sampled_tokens(config: Config) -> int | None:
+    """The most tokens of a completion, or None if the run's data is more than prompts."""
+    if config.grpo:
+        return config.grpo.max_tokens
+    return config.distill.max_tokens if config.distill and config.distill.on_policy == 1 else None
+
+
+def read_prompts(config: Config, record: Record, origin: Record, given: Given) -> PromptCorpus:
+    """The prompts of a new, a resumed or a branched run, not yet fitted."""
+    if any(map(is_iterable, (given or {}).values())):
+        raise UserError(
+            f"train.objective={config.train.objective} shuffles all of its prompts, and an "
+            "IterableDataset has no length; give a datasets.Dataset, or a list"
+        )
+    data = as_recorded(config.data, record) if record else config.data
+    catalog = Catalog(False, (record or origin).get("data_revisions"), given)
+    return prepare_prompts(data, config.train.objective, _has_environment(config), catalog)
+
+
+def fit_prompts(
+    config: Config, corpus: PromptCorpus, once: Callable[[Callable[[], int]], int]
+) -> tuple[Config, PromptCorpus]:
+    """The config with the sizes that follow from the prompts, and the prompts that fit.
+
+    Args:
+      once: runs the user's environment, on one process for all.
+    """
+    max_tokens = sampled_tokens(config)
+    assert max_tokens
+    room = Room(f"{config.train.objective}.max_tokens", max_tokens, position_limit(config))
+    corpus = corpus.fitted(room)
+    # The corpus's section has stand-in names for a program's own records.
+    data = config.data.model_copy(update={"seq_len": corpus.config.seq_len})
+    return fit_vocabulary(fit_length(config, data), corpus), corpus
+
+
+def held_out_prompts(config: Config, record: Record) -> tuple[Config, PromptCorpus]:
+    """The prompts of `data.eval` or, without that, those of a saved run. All processes call it."""
+
+    def read() -> PromptCorpus:
+        if config.data.eval is None:
+            return read_prompts(config, record, {}, None)
+        return prepare_prompts(config.data, config.train.objective, _has_environment(config), None)
+
+    return fit_prompts(config, together(read), from_primary)
+
+
+def _has_environment(config: Config) -> bool:
+    return bool(config.grpo and config.grpo.environment)
