@@ -1,5 +1,6 @@
 """Refuses settings that are valid alone and do not work together."""
 
+from jaxtrain.config.rl_checks import check_grpo
 from jaxtrain.config.schema import Config
 from jaxtrain.core.errors import UserError
 from jaxtrain.models.families.moe import MoeFamily
@@ -17,6 +18,7 @@ def check_combinations(config: Config) -> None:
             raise UserError(
                 f"the {name} section needs train.objective={name}; set that, or {name}=null"
             )
+    check_grpo(config)
     _check_experts(config)
     _check_best(config)
     _check_memory(config)

@@ -102,9 +102,10 @@ def with_pretrained(tree: Tree) -> Config:
     if not (name := _text(given, "pretrained")):
         return validate(tree)
     assert isinstance(given, dict)
-    # Dropout would be noise in every margin between replies, and a reference model has none.
+    # Dropout would be noise in every margin between replies, and a sampler or a reference has none.
     rates = ("dropout", "attention_dropout", "embedding_dropout")
-    compares = compares_replies(_text(tree.get("train"), "objective"))
+    objective = _text(tree.get("train"), "objective")
+    compares = compares_replies(objective) or objective == "grpo"
     sections = {"model": pretrained.complete(dict.fromkeys(rates if compares else (), 0.0) | given)}
     init, brought = _text(tree.get("lora"), "init"), set[tuple[str, str]]()
     if isinstance(data, dict) and data.get("tokenizer") is None and not data.get("source"):

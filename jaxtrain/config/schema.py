@@ -38,6 +38,7 @@ from jaxtrain.training.objectives.reward import RewardModelConfig
 from jaxtrain.training.objectives.simpo import SimpoConfig
 from jaxtrain.training.pipeline.config import PipelineConfig
 from jaxtrain.training.rl.config import GrpoConfig
+from jaxtrain.training.rl.defaults import with_rl_defaults
 
 
 class RunConfig(Section):
@@ -113,7 +114,7 @@ class Config(Section):
                 first = variants(name)[0].model_fields[tag].default
                 is_custom = name in ("model", "optimizer") and "factory" in tree[name]
                 tree[name] = {tag: "custom" if is_custom else first} | tree[name]
-        return tree
+        return with_rl_defaults(tree) if objective == "grpo" else tree
 
     @model_validator(mode="after")
     def _derive_defaults(self) -> Self:

@@ -1,0 +1,45 @@
+"""Refuses what cannot work under `grpo`."""
+
+from jaxtrain.config.schema import Config
+from jaxtrain.core.errors import UserError
+from jaxtrain.models.families.moe import MoeFamily
+
+_DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
+
+
+def check_grpo(config: Config) -> None:
+    if not config.grpo:
+        return
+    model = dict(config.model)
+    rates = {f"model.{key}": model.get(key) for key in _DROPOUTS}
+    for key, rate in (rates | {"lora.dropout": config.lora and config.lora.dropout}).items():
+        if rate:
+            raise UserError(
+                f"{key}={rate} would make the trainer disagree with grpo's sampler, which has no "
+                "dropout; set it to 0"
+            )
+    if model.get("capacity_factor"):
+        raise UserError(
+            "a capacity would make the trainer drop tokens that grpo's sampler does not; set "
+            "model.capacity_factor=null"
+        )
+    if config.grpo.replay_routing and not isinstance(config.model, MoeFamily):
+        raise UserError(
+            f"grpo.replay_routing needs experts, and {config.model.family} has none; set it to "
+            "false"
+        )
+    if config.memory.stream != "none":
+        raise UserError(
+            f"memory.stream={config.memory.stream} has a few layers on the devices, and grpo "
+            "samples with all of them; set memory.stream=none, and use lora or more devices"
+        )
+    if config.islands:
+        raise UserError(
+            f"islands.name={config.islands.name} keeps the islands apart, and grpo samples with "
+            "one model on all devices; set islands=null"
+        )
+    if config.optimizer.name == "zo_sgd":
+        raise UserError(
+            "optimizer.name=zo_sgd compares values of the loss, and of grpo's only the gradient "
+            "has a meaning; use another optimizer"
+        )
