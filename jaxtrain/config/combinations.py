@@ -19,6 +19,7 @@ def check_combinations(config: Config) -> None:
                 f"the {name} section needs train.objective={name}; set that, or {name}=null"
             )
     check_grpo(config)
+    _check_distill(config)
     _check_experts(config)
     _check_best(config)
     _check_memory(config)
@@ -40,6 +41,16 @@ def check_steps(config: Config, steps: int) -> None:
     for key, step in {"start": start, "offset": schedule.offset}.items():
         if step and step >= steps:
             raise UserError(f"schedule.{key}={step} must be before train.steps={steps}")
+
+
+def _check_distill(config: Config) -> None:
+    if not (section := config.distill):
+        return
+    if config.train.cross_entropy == "mosaic":
+        raise UserError("the loss of distill has no mosaic back end; set train.cross_entropy=auto")
+    if section.is_mixed:
+        shared = {"data.pack": config.data.pack, "data.stream": config.data.stream}
+        _refuse(f"distill.on_policy={section.on_policy:g}", "rewrites each example's row", shared)
 
 
 def _check_experts(config: Config) -> None:

@@ -119,6 +119,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _derive_defaults(self) -> Self:
         self.train.settle_sequences(self.grpo.group_size if self.grpo else 1)
+        if self.distill and self.distill.is_mixed and "pack" not in self.data.model_fields_set:
+            object.__setattr__(self.data, "pack", False)
         if isinstance(self.model, MoeFamily):
             self.fill(moe=MoeConfig())
         if isinstance(self.model, Family):
