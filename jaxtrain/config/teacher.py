@@ -14,9 +14,13 @@ from jaxtrain.training.memory import MemoryConfig
 
 
 def as_run(config: Config) -> Config:
-    """`config` with the teacher as its model, whose matrices are kept in the compute dtype."""
+    """`config` with the teacher as its model.
+
+    Its matrices are kept in the compute dtype: the run's first, which is its own `train.dtype`.
+    """
     own = config.teacher
     assert own is not None
+    dtype = config.train.dtype if own.train.dtype == "auto" else own.train.dtype
     sections = {name: getattr(own, name) for name in ("model", "lora", "precision")}
     sections |= {"memory": MemoryConfig(zero=config.memory.zero), "averaging": None}
     sections |= {"moe": config.moe or MoeConfig()}
@@ -26,7 +30,7 @@ def as_run(config: Config) -> Config:
         data={"new_token_ids": own.data.new_token_ids},
         train={"freeze": own.train.freeze},
         pipeline={"layers": None},
-        precision={"weights": "bfloat16"} if config.train.dtype == "bfloat16" else {},
+        precision={"weights": dtype, "matmul": None},
     )
 
 

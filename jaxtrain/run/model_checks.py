@@ -31,8 +31,10 @@ from jaxtrain.planner import present
 from jaxtrain.run.sources import abstract_batch
 from jaxtrain.run.vocab_checks import position_limit
 from jaxtrain.training.objectives import TokenObjective
-from jaxtrain.training.objectives.dpo import DirectPreference
+from jaxtrain.training.objectives.distill import Distillation
+from jaxtrain.training.objectives.grpo import GroupRelativePolicy
 from jaxtrain.training.objectives.lm import LanguageModelling
+from jaxtrain.training.objectives.pairs import PreferenceObjective
 from jaxtrain.training.state import Params, TrainState
 from jaxtrain.training.step import Step
 
@@ -42,6 +44,7 @@ _TOLERANCES = {"float32": 1e-3, "bfloat16": 3e-2}
 """The leak that is allowed, relative to the intended change. A mask leaks 0, and an FFT rounds."""
 _IF_MEANT = "If that is meant, name an objective of your own with train.objective"
 
+_CAUSAL = (LanguageModelling, PreferenceObjective, Distillation, GroupRelativePolicy)
 _NO_TARGET = -100
 """As in transformers. `as_text` gives such a target the weight 0."""
 
@@ -128,12 +131,13 @@ def _check_ids(examples: PyTree, limits: dict[str, int]) -> None:
 def check_causality(
     step: Step, state: TrainState, corpus: Corpus | Dataset, seq_len: int, vocab_size: int
 ) -> None:
-    """Refuses a model that sees future tokens or, under DPO, other segments. All processes call it.
+    """Refuses a model that sees future tokens or, on preferences, other segments.
 
-    It changes one side of each sequence, and compares the token losses on the other side.
+    It changes one side of each sequence, and compares the token losses on the other side. All
+    processes call it.
     """
     loss, mesh = step.engine.loss, step.engine.mesh
-    is_ours = isinstance(loss.objective, LanguageModelling | DirectPreference)
+    is_ours = isinstance(loss.objective, _CAUSAL)
     if not is_ours or seq_len < 2 or methods_of(step.abstract.model()).is_built_in:
         return
     if not step.engine.is_one_program and not from_primary(lambda: _fits_one_device(step.shapes)):
@@ -144,19 +148,25 @@ def check_causality(
     index, examples = np.arange(seq_len, dtype=np.int32), np.arange(size, dtype=np.int32)[:, None]
 
     def token_losses(
-        params: nnx.State, rest: nnx.State, batch: Batch, is_changed: jax.Array, segments: jax.Array
+        params: nnx.State,
+        rest: nnx.State,
+        batch: PyTree,
+        is_changed: jax.Array,
+        segments: jax.Array,
     ) -> jax.Array:
         plain = (7 * jnp.asarray(index) + examples) % ids
         tokens = jnp.where(is_changed, ids // 2, plain)  # Equal, or attention averages them out.
         positions, weights = offsets_in_segments(segments), jnp.ones(tokens.shape)
-        targets, extras = jnp.roll(tokens, -1, axis=1), as_text(batch).extras
+        targets, extras = jnp.roll(tokens, -1, axis=1), as_text(batch).extras if batch else {}
         text = TextBatch(tokens, targets, positions, segments, weights, extras)
         model = nnx.merge(graph, jax.tree.map(_nonzero, params), rest, copy=True)
         return loss.objective.call(model, text, None).token_losses(plain)
 
     program = jit_on(mesh, token_losses, NamedSharding(mesh, PartitionSpec()))
-    source = corpus.blanks if isinstance(corpus, StreamedDataset) else corpus.source(0, size)
-    ((_, batch),) = load_batches(source, range(size), size, step.batch_sharding)
+    batch = None
+    if isinstance(corpus, Dataset):  # The model may read any of its fields.
+        source = corpus.blanks if isinstance(corpus, StreamedDataset) else corpus.source(0, size)
+        ((_, batch),) = load_batches(source, range(size), size, step.batch_sharding)
 
     def leaks(is_changed: np.ndarray, segments: np.ndarray) -> bool:
         before, after = (
@@ -174,10 +184,10 @@ def check_causality(
             "the model sees future tokens: its logits at a position change with later tokens, so "
             f"it would learn to copy its targets; give it a causal mask. {_IF_MEANT}"
         )
-    if isinstance(loss.objective, DirectPreference) and leaks(~is_late, is_late):
+    if isinstance(loss.objective, PreferenceObjective) and leaks(~is_late, is_late):
         raise UserError(
-            "the model lets the segments of a sequence see each other, and under dpo the two "
-            "replies of a pair share one; attend only where batch.segments are equal, and take "
+            "the model lets the segments of a sequence see each other, and the replies that "
+            "are compared share one; attend only where batch.segments are equal, and take "
             f"positions from batch.positions. {_IF_MEANT}"
         )
 

@@ -56,6 +56,8 @@ def in_float32(config: Config) -> Config:
     kernels = {key: serving(getattr(config.train, key)) for key in _KERNELS}
     precision = {"matmul": None, "scaling": "current", "history": None, "weights": "float32"}
     config = amend(config, train=kernels | {"dtype": "float32"}, precision=precision)
+    if teacher := config.teacher:
+        config = config.with_teacher(amend(teacher, train={"dtype": "float32"}))
     moe = config.moe
     return amend(config, moe={"kernel": serving(moe.kernel), "payload": "exact"}) if moe else config
 

@@ -21,6 +21,7 @@ from jaxtrain.run.check.host_arrays import to_host
 from jaxtrain.run.model_checks import check_vocabulary, vocab_size
 from jaxtrain.run.planned import lay_out
 from jaxtrain.run.sources import open_data
+from jaxtrain.run.teacher import load_teacher, with_teacher
 from jaxtrain.run.untrained import with_token_rows
 from jaxtrain.training.abstract_state import original_path
 from jaxtrain.training.state import Params, TrainState
@@ -41,7 +42,9 @@ def open_inputs(config: Config, data: object) -> tuple[Config, Corpus | Dataset,
     config, corpus = open_data(config, data, None, {}, record)
     config = hosts.together(lambda: with_token_rows(config, corpus, {}, record))
     hosts.check_same("data", corpus.digest)
-    config, mesh, calls = lay_out(config)
+    config = with_teacher(config, corpus.tokenizer, record)
+    laid_out, mesh, calls = lay_out(config)
+    config = laid_out.with_teacher(config.teacher)
     backend = hosts.from_primary(lambda: attention_backend(config, calls, {}))["backend"]
     return with_checked_backends(amend(config, train={"attention": backend}), mesh), corpus, origin
 
@@ -75,7 +78,8 @@ def first_state(config: Config, step: Step, origin: Origin, blocks: list[int] | 
         found, constants = hosts.together(lambda: source.read(wanted, constants))
         state = step.shapes._replace(**found, **constants)
     else:
-        state = step.init(load_pretrained(config, step.shapes.weights)[0])
+        weights = load_pretrained(config, step.shapes.weights)[0]
+        state = step.init(weights, load_teacher(config, step.shapes.teacher))
     shapes = step.abstract.with_blocks(blocks).shapes if blocks else step.shapes
 
     def kept(field: str) -> Params:
@@ -90,4 +94,5 @@ def first_state(config: Config, step: Step, origin: Origin, blocks: list[int] | 
 
     params = {name: filled(name, weight) for name, weight in kept("params").items()}
     others = map(kept, ("buffers", "frozen", "reference"))
-    return TrainState(np.zeros((), np.int32), params, (), *others)  # type: ignore[arg-type]
+    first = TrainState(np.zeros((), np.int32), params, (), *others)  # type: ignore[arg-type]
+    return first._replace(teacher=to_host(state.teacher))

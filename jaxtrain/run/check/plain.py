@@ -37,12 +37,14 @@ class Plain:
     """A batch's terms and gradients. With a `perturbation` they are the zeroth-order estimate."""
 
     def __init__(self, loss: Loss, batch: Batch, perturbation: float | None) -> None:
-        def prepare(batch: Batch) -> tuple:
-            batch = loss.prepare(batch)
+        def prepare(batch: Batch, prepass: tuple[Terms, Terms] | None) -> tuple:
+            batch = loss.prepare(batch, prepass)
             return (batch, jax.random.key_data(loss.keys(jnp.int32(0)))), loss.counts(batch)
 
         self._loss, self._perturbation = loss, perturbation
-        self._examples, self._counts = jax.device_get(_jit(prepare)(batch))
+        self._prepare = partial(_jit(prepare), batch)
+        self._prepass = _Prepass(loss.prepass, batch) if loss.prepass else None
+        self._examples, self._counts = jax.device_get(self._prepare(None))
         self._is_joint = isinstance(loss.objective, JointObjective)
         self._embed, self._join = _jit(self._embedded), _jit(self._joined)
 
@@ -58,6 +60,9 @@ class Plain:
         params = {name: Shape(like.shape, jnp.float32) for name, like in shapes.params.items()}
         shapes = shapes._replace(params=params)
         self.shapes: TrainState = jax.tree.map(lambda x: Shape(x.shape, x.dtype), shapes)
+        if self._prepass:  # For the shapes of its fields. Each call puts in their values.
+            blank = self._prepass.blank(self.shapes)
+            self._examples = jax.device_get(self._prepare(blank)[0])
 
     @cached_property
     def program(self) -> jax.stages.Compiled:
@@ -71,6 +76,9 @@ class Plain:
 
     def __call__(self, state: TrainState) -> Result:
         """All processes call it, with a state on the host."""
+        if self._prepass:
+            totals = self._prepass(self._on_device(state), self._slices)
+            self._examples = jax.device_get(self._prepare(totals)[0])
         if not (size := self._perturbation):
             terms, grads = self._sums(state)
             floor = None
@@ -105,9 +113,11 @@ class Plain:
                 move = partial(moved, np.random.default_rng(seed), size)
                 yield self(jax.tree.map(move, state)._replace(buffers=state.buffers))
 
+    def _on_device(self, state: TrainState) -> TrainState:
+        return jax.device_put(jax.tree.map(_cast, narrowed(state, self.shapes), self.shapes))
+
     def _sums(self, state: TrainState) -> tuple[dict[str, float], Params]:
-        cast = jax.tree.map(_cast, narrowed(state, self.shapes), self.shapes)
-        state, terms = jax.device_put(cast), Counter[str]()
+        state, terms = self._on_device(state), Counter[str]()
         if self._is_joint:
             own, grads, cotangents = self._meet(state)
             terms.update({name: float(term) for name, term in own.items()})
@@ -193,6 +203,26 @@ class Plain:
         names = {"loss", *self._loss.objective.minimised}
         terms = named_terms({k: x for k, x in sums.items() if k in names}, aux, counts)
         return terms | {_TOTAL: self._loss.total(terms, aux)}
+
+
+class _Prepass:
+    """The sums and the denominators of an objective's pre-pass, which each process takes whole."""
+
+    def __init__(self, loss: Loss, batch: Batch) -> None:
+        def sums(state: TrainState, batch: Batch) -> Terms:
+            outputs = loss.forward(state.weights, batch, None).outputs
+            return loss.sums(outputs, loss.with_scores(state, batch))
+
+        self._sums, self._batch = _jit(sums), jax.device_get(_jit(loss.prepare)(batch))
+        self._denominators = _jit(loss.denominators)(self._batch)
+
+    def __call__(self, state: TrainState, slices: list[np.ndarray]) -> tuple[Terms, Terms]:
+        parts = [self._sums(state, jax.tree.map(itemgetter(rows), self._batch)) for rows in slices]
+        return jax.tree.map(lambda *each: np.sum(each), *parts), self._denominators
+
+    def blank(self, shapes: TrainState) -> tuple[Terms, Terms]:
+        names = jax.eval_shape(self._sums, shapes, self._batch)
+        return dict.fromkeys(names, jnp.float32(0)), self._denominators
 
 
 def _jit(function: Callable, donate_argnums: int | tuple[()] = ()) -> jax.stages.Wrapped:
