@@ -15,7 +15,7 @@ _STATE_KEYS = (
     *("model.", "lora.", "train.freeze", "train.objective", "islands.name", "islands.overlap"),
     *(f"optimizer.{key}" for key in (*groups.STATE_KEYS, "groups.layout")),
     *("precision.scaling", "precision.frozen", "precision.weights", "data.new_token"),
-    "precision.published",
+    *("precision.published", "distill.teacher"),
 )
 LOAD_BALANCING_KEYS = ("balance_loss", "balance_form", "router_z_loss", "capacity_factor")
 DATA_ORDER_KEYS = ("run.seed", "data.seq_len", "data.pack", "data.stream", "data.shuffle_buffer")
