@@ -4,11 +4,11 @@ import logging
 import math
 from contextlib import suppress
 from itertools import islice
-from typing import Literal
+from typing import Self
 
 import jax
 import optax
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
 
 from jaxtrain.config import Config
 from jaxtrain.config.backends import with_checked_backends
@@ -17,13 +17,15 @@ from jaxtrain.config.schema import amend
 from jaxtrain.config.validate import check_layout
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import cache_dir, explain_os_errors
+from jaxtrain.core.section import Section
 from jaxtrain.core.types import Json
 from jaxtrain.core.user_code import call
 from jaxtrain.data.config import TOKENIZER_KEYS, DataConfig
 from jaxtrain.data.corpus import Corpus, find_eval_files, prepare_eval
-from jaxtrain.data.example_types import Document, Preference, Tokens
+from jaxtrain.data.example_types import Document, Labelled, Preference, Tokens
 from jaxtrain.data.loader import load_batches
 from jaxtrain.data.readers import read_examples
+from jaxtrain.data.reading import reading_of
 from jaxtrain.data.resuming import Record, is_legacy, prepare_resumed
 from jaxtrain.data.sampler import in_order
 from jaxtrain.data.user_source import CheckedSource, Dataset
@@ -42,18 +44,36 @@ from jaxtrain.run.vocab_checks import (
     position_limit,
 )
 from jaxtrain.training.hooks import evaluate
+from jaxtrain.training.objectives.registry import POST_TRAINING, compares_replies, has_reference
 
 log = logging.getLogger(__name__)
 
 KEYS = (
-    *("data.*", "mesh.*", "eval.max_rows", "dpo.beta", "train.objective", "train.batch_size"),
+    *("data.*", "mesh.*", "eval.max_rows", "train.objective", "train.batch_size"),
     *("train.microbatches", "train.dtype", "train.attention", "train.scan", "moe.*"),
     *("train.linear_attention", "train.cross_entropy", "train.remat", "train.chunk_tokens"),
     *("pipeline.layers", "pipeline.keep_gathered", "precision.matmul", "precision.skip"),
     *("memory.stream", "memory.layers", "memory.dir", "model.max_positions"),
     *("model.factory", "model.args.*"),
+    *(f"{name}.*" for name in POST_TRAINING if compares_replies(name)),
 )
-_OBJECTIVE: TypeAdapter[str] = TypeAdapter(Literal["lm", "sft", "dpo"])
+
+
+class _Trained(BaseModel):
+    """What an export records of its run."""
+
+    objective: str = "sft"
+    settings: Json = {}
+    """The objective's section."""
+    data: DataConfig = DataConfig()
+
+    @model_validator(mode="after")
+    def _is_built_in(self) -> Self:
+        if compares_replies(self.objective):
+            _section(self.objective, self.settings)
+        elif self.objective not in ("lm", "sft", *POST_TRAINING):
+            raise ValueError(self.objective)
+        return self
 
 
 @explain_memory_errors(
@@ -64,8 +84,7 @@ def evaluate_model(saved: SavedModel) -> Json:
     """The objective's terms on `data.eval` or, without that, on the split that was held out."""
     config, mesh = saved.config, saved.mesh()
     record = saved.run.read_record() if saved.run else {}
-    if config.train.objective == "dpo" and not (record and record["config"]["dpo"]):
-        raise UserError("train.objective=dpo needs a run of dpo, which holds the reference model")
+    _check_objective(config.train.objective, record)
     if not record and config.data.eval is None:
         raise UserError("name the data to evaluate on, with data.eval=FILE")
     if record:
@@ -98,6 +117,21 @@ def evaluate_model(saved: SavedModel) -> Json:
     return results
 
 
+def _check_objective(name: str, record: Record) -> None:
+    """Refuses an objective whose loss needs more than the saved model and the data."""
+    if name in POST_TRAINING and not compares_replies(name):
+        raise UserError(
+            f"train.objective={name} is evaluated only as its run trains; give "
+            "train.objective=sft for the loss on the data's replies, or lm for that on all tokens"
+        )
+    if has_reference(name) and not (
+        record and has_reference(record["config"]["train"]["objective"])
+    ):
+        raise UserError(
+            f"train.objective={name} needs a run of {name}, which holds the reference model"
+        )
+
+
 def _check_length(config: Config, record: Record) -> None:
     model, trained = config.model, record["config"]
     has_table = getattr(model, "learns_positions", False)
@@ -114,36 +148,59 @@ def _as_trained(saved: SavedModel) -> Config:
 
     A model that does not say how it was trained is scored on the replies, if the data has any.
     """
-    config, trained = saved.config, saved.assets.read_json(TRAINING, if_cached=True) or {}
+    config, facts = saved.config, saved.assets.read_json(TRAINING, if_cached=True) or {}
     check_positions(config)
     try:
-        data = DataConfig.model_validate(trained.get("data", {}))
-        objective = _OBJECTIVE.validate_python(trained.get("objective", "sft"))
+        trained = _Trained.model_validate(facts)
     except ValidationError:
         raise UserError(
             f"{TRAINING} of {saved.name} is not as an export has it; remove it"
         ) from None
+    data = trained.data
     keys = ({"seq_len", "pack", "overlong"} & data.model_fields_set) - config.data.model_fields_set
     config = amend(config, data={key: getattr(data, key) for key in keys})
-    if "objective" in config.train.model_fields_set:
+    if "objective" not in config.train.model_fields_set:
+        name = _default_objective(saved.name, trained if facts else None, config.data)
+        config = amend(config, train={"objective": name})
+    if (name := config.train.objective) != trained.objective or not compares_replies(name):
         return config
-    kinds = _first_kinds(config.data)
-    if objective == "dpo" and Preference in kinds:
-        raise UserError(
-            f"{saved.name} was trained with dpo, whose loss needs the run's reference model; "
-            "evaluate the run, or give train.objective=sft to score the chosen replies"
-        )
-    if not kinds - {Document} or (kinds <= {Document, Tokens} and not trained):
-        objective = "lm"
-    return amend(config, train={"objective": "sft" if objective == "dpo" else objective})
+    given = own.model_dump(exclude_unset=True) if (own := getattr(config, name)) else {}
+    section = _section(name, trained.settings | given)
+    return config.model_copy(update={name: section})
 
 
-def _first_kinds(data: DataConfig) -> set[type]:
+def _section(name: str, keys: Json) -> Section:
+    section: Section = TypeAdapter(Config.model_fields[name].annotation).validate_python(keys)
+    return section
+
+
+def _default_objective(name: str, trained: _Trained | None, data: DataConfig) -> str:
+    """The run's objective, if `data.eval` has what that compares, or else a cross-entropy."""
+    objective = trained.objective if trained else "sft"
+    kinds = _first_kinds(data, reading_of(objective).takes_labels)
+    if compares_replies(objective) and kinds & {Preference, Labelled}:
+        if has_reference(objective):
+            raise UserError(
+                f"{name} was trained with {objective}, whose loss needs the run's reference model; "
+                "evaluate the run, or give train.objective=sft to score the chosen replies"
+            )
+        return objective
+    is_text = not kinds - {Document} or (kinds <= {Document, Tokens} and not trained)
+    return "lm" if is_text or objective == "lm" else "sft"
+
+
+def _first_kinds(data: DataConfig, may_have_labels: bool) -> set[type]:
     """The type of the first example of each file of `data.eval`."""
     with explain_os_errors("read data.eval", UserError):
         (files,) = find_eval_files(data).eval
-        firsts = (islice(read_examples(path, files.options), 1) for path in files.paths)
-        return {type(example) for first in firsts for _, example in first}
+
+        def kinds(takes_labels: bool) -> set[type]:
+            each = (read_examples(p, files.options, takes_labels=takes_labels) for p in files.paths)
+            return {type(example) for examples in each for _, example in islice(examples, 1)}
+
+        with suppress(UserError):  # The records may have no labels.
+            return kinds(may_have_labels)
+        return kinds(False)
 
 
 def _held_out_text(

@@ -31,3 +31,21 @@ def test_an_export_of_dpo_is_not_scored_on_pairs_under_another_objective_unasked
     pairs = tiny.write_chats(tmp_path / "pairs.json", pairs=True)
     code, _, errors = command("eval", tmp_path / "out", f"data.eval={pairs}")
     assert code == 2 and "evaluate the run, or give train.objective=sft" in errors
+
+
+@pytest.mark.sweep("simpo")
+@pytest.mark.parametrize("objective", ["orpo", "simpo"])
+def test_an_export_with_no_reference_is_evaluated_with_its_runs_settings(
+    tmp_path, succeed, command, objective
+):
+    exported.write(tmp_path / "base")
+    more = ("train.steps=1", f"train.objective={objective}", f"{objective}.beta=0.7")
+    tiny.train(tiny.tuning_settings(tmp_path, *more, pairs=True))
+    succeed("export", tmp_path / "run", tmp_path / "out")
+    data = f"data.eval={tmp_path / 'chats.json'}"
+    of_run, of_export = (
+        json.loads(succeed("eval", tmp_path / name, data, "--json")) for name in ("run", "out")
+    )
+    assert of_export == pytest.approx(of_run, rel=1e-5) and of_run["pairs"] == 24
+    code, _, errors = command("eval", tmp_path / "run", data, "train.objective=kto")
+    assert code == 2 and "holds the reference model" in errors
