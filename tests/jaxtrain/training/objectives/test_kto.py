@@ -93,6 +93,6 @@ def test_a_steps_reference_point_is_the_mean_log_ratio_of_the_whole_batchs_misma
     all_good = batch._replace(segments=np.minimum(batch.segments, 0))
     for _ in range(2):
         state, _ = step(state, jax.device_put(all_good, step.batch_sharding))
-    expected = (total(state) - before) / 3
+    expected = float(total(state) - before) / 3
     _, terms = step(state, jax.device_put(batch, step.batch_sharding))
-    assert expected > 0.5 and terms["kl"] == pytest.approx(expected, abs=1e-4)
+    assert expected > 0.5 and float(terms["kl"]) == pytest.approx(expected, abs=1e-4)
