@@ -17,7 +17,7 @@ from jaxtrain.models.layers.mlp import MLP
 from jaxtrain.models.layers.moe import MoE
 from jaxtrain.models.layers.norm import Norm
 from jaxtrain.models.layers.rope import Rotation
-from jaxtrain.models.layers.router import Aux
+from jaxtrain.models.layers.router import Aux, in_layer
 from jaxtrain.parallel.rules import constrain
 
 Keys = jax.Array | None
@@ -112,7 +112,7 @@ class Block(nnx.Module):
         if isinstance(mlp, MoE):
             # A router's losses and capacity are those of whole sequences: it cannot run in chunks.
             x, mlp_in = chunked(attend, x, mixed, keys)
-            *route, aux = mlp.router(mlp_in, context)
+            *route, aux = mlp.router(mlp_in, in_layer(context, layer))
             x = chunked(apply_mlp, x, mlp_in, keys, *route)
         else:
             x = chunked(lambda x, y, k: apply_mlp(*attend(x, y, k), k), x, mixed, keys)

@@ -20,7 +20,7 @@ from jaxtrain.models.layers.moe import MoE
 from jaxtrain.models.layers.norm import Norm
 from jaxtrain.models.layers.rng_streams import GroupedRngs
 from jaxtrain.models.layers.rope import document_lengths
-from jaxtrain.models.layers.router import Aux, load_metrics
+from jaxtrain.models.layers.router import Aux, load_metrics, replayed
 from jaxtrain.models.layers.vocabulary import Vocabulary
 from jaxtrain.models.layers.weights import named_weights
 from jaxtrain.models.predictions import FusedHead
@@ -79,7 +79,7 @@ class Decoder(Model):
         if parallel.devices > 1:
             mask = mask.with_positions(sequences, length, length)
         mask, offsets = jax.tree.map(parallel.split, (mask, offsets_in_segments(batch.segments)))
-        return Context(ropes, rotations, mask, offsets, keys, execution)
+        return Context(ropes, rotations, mask, offsets, keys, execution, replayed(batch, parallel))
 
     def embed(self, batch: TextBatch, context: Context) -> Stream:
         split, dtype = context.execution.context_parallel.split, jnp.dtype(context.execution.dtype)
@@ -110,7 +110,7 @@ class Decoder(Model):
         first_layer: jax.Array | int,
     ) -> tuple[Stream, list[Aux]]:
         if context.caches:
-            return self._run_on_caches(hidden, context), []
+            return self._run_on_caches(hidden, context)
         if (by_layer := hidden.by_layer) is None:
             return super().run_blocks(blocks, hidden, context, execution, first_layer)
 
@@ -123,22 +123,23 @@ class Decoder(Model):
         hidden, aux = execute_blocks(run, blocks, hidden, context, execution, first_layer, inputs)
         return hidden._replace(by_layer=by_layer), aux
 
-    def _run_on_caches(self, hidden: Stream, context: Context) -> Stream:
+    def _run_on_caches(self, hidden: Stream, context: Context) -> tuple[Stream, list[Aux]]:
         """All the blocks in generation. Each replaces its own cache's pools."""
 
         @jax.jit  # So that like blocks are traced once.
         def run(block: nnx.Module, hidden: Stream, context: Context) -> tuple:
-            return self.run_block(block, hidden, context, 0)[0], context.cache
+            return *self.run_block(block, hidden, context, 0), context.cache
 
-        by_layer, caches = hidden.by_layer, context.caches
+        by_layer, caches, aux = hidden.by_layer, context.caches, list[Aux]()
         for layer, (block, own) in enumerate(zip(self.blocks, caches, strict=True)):
             source = block.attention.source if block.attention else None
             cache = own if source is None else caches[source]
             hidden = hidden._replace(by_layer=None if by_layer is None else by_layer[:, layer])
-            hidden, updated = run(block, hidden, replace(context, cache=cache, caches=()))
+            hidden, routed, updated = run(block, hidden, replace(context, cache=cache, caches=()))
+            aux.append(routed)
             if source is None:
                 own.pools = updated.pools
-        return hidden
+        return hidden, aux
 
     def head(self, hidden: Stream, context: Context) -> FusedHead:
         execution, pieces = context.execution, context.shape[0]

@@ -6,12 +6,14 @@ collective.
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from numpy.typing import DTypeLike
 
@@ -167,6 +169,15 @@ def _brought(array: jax.Array) -> jax.Array:
 
 def shard_bytes(like: Shape | jax.Array) -> int:
     return math.prod(like.sharding.shard_shape(like.shape)) * like.dtype.itemsize
+
+
+def fullest_device_bytes(shapes: PyTree) -> int:
+    """The bytes of a tree of arrays on the fullest device. A pipeline's ranks each have a mesh."""
+    by_mesh = Counter[Mesh]()
+    for like in jax.tree.leaves(shapes):
+        if is_on_devices(like):
+            by_mesh[like.sharding.mesh] += shard_bytes(like)
+    return max(by_mesh.values(), default=0)
 
 
 def is_on_devices(leaf: jax.Array | OffloadedArray | Shape) -> bool:

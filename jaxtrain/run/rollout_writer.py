@@ -1,30 +1,75 @@
 """The generation engine as a run's sampler, whose tokens are trained on."""
 
-from functools import partial
+from collections.abc import Callable, Collection
 
+import jax
 from flax import nnx
+from jax.sharding import Mesh
 
+from jaxtrain.config import Config
 from jaxtrain.config.backends import paged_attention_backend
+from jaxtrain.data.tokenization.tokenizer import Tokenizer
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.generation.engine import Engine
-from jaxtrain.models.generation.rollouts import RolloutMode
+from jaxtrain.models.generation.rollouts import Demand, RolloutEngine
 from jaxtrain.models.generation.sampling import RolloutSampler
 from jaxtrain.models.generation.uncached import UncachedEngine
-from jaxtrain.run.text_generation import Writer, free_memory
+from jaxtrain.parallel.hosts import gather
+from jaxtrain.parallel.offload import fullest_device_bytes
+from jaxtrain.planner.present import device_limit, host_memory
+from jaxtrain.run.text_generation import Writer
+from jaxtrain.training.state import TrainState
+from kernels_pallas.paged_attention import Call
 
 
 class RolloutWriter(Writer):
-    """A writer whose `replies` have the log-probs and entropies of what they were drawn from."""
+    """A writer whose `replies` have the log-probs and entropies of what they were drawn from.
+
+    Their bits follow from the weights, and from the requests since the last `update`.
+
+    Args:
+      shapes: those of the training state, which stays on the devices meanwhile.
+    """
+
+    def __init__(
+        self,
+        module: nnx.Module,
+        mesh: Mesh,
+        config: Config,
+        tokenizer: Tokenizer,
+        stop_ids: Collection[int],
+        shapes: TrainState | None = None,
+    ) -> None:
+        super().__init__(module, mesh, config, tokenizer, stop_ids)
+        self._held = fullest_device_bytes(shapes)
 
     def _build_engine(self, module: nnx.Module) -> Engine | UncachedEngine:
         mesh, config = self._mesh, self._config
         if not isinstance(module, Decoder):
             return UncachedEngine(module, mesh, config.data.seq_len, RolloutSampler)
-        return Engine(
-            module,
-            mesh,
-            config.train.dtype,
-            partial(free_memory, mesh),
-            choose_backend=paged_attention_backend,
-            rollouts=RolloutMode(config.train.sequences, config.data.seq_len),
-        )
+        memory = min(gather(_device_bytes())) - self._held
+        if config.mesh.pipeline > 1 or config.memory.stream:  # The module is a copy of the state.
+            memory -= fullest_device_bytes(nnx.state(module))
+        engine = rollout_engine(module, mesh, config, memory, paged_attention_backend)
+        engine.update(module)
+        return engine
+
+
+def rollout_engine(
+    model: Decoder,
+    mesh: Mesh,
+    config: Config,
+    memory: int,
+    choose_backend: Callable[[list[Call]], str] = lambda calls: "auto",
+) -> RolloutEngine:
+    """The run's engine, with `memory` bytes on each device. The model may have only shapes."""
+    prompts, routes = config.train.batch_size, bool(config.grpo and config.grpo.replay_routing)
+    demand = Demand(prompts, config.train.sequences // prompts, config.data.seq_len, routes)
+    dtype = config.train.dtype
+    return RolloutEngine(model, mesh, dtype, demand, memory, choose_backend=choose_backend)
+
+
+def _device_bytes() -> int:
+    """The memory of each device, whether it is in use or not. A CPU's leaves swap out."""
+    share = host_memory() // jax.local_device_count()
+    return share if jax.default_backend() == "cpu" else device_limit() or share

@@ -16,11 +16,10 @@ from jaxtrain.core.errors import RunError, UserError
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.generation import adapters
 from jaxtrain.models.generation.geometry import (
-    ON_ACCELERATOR,
-    ON_CPU,
     Geometry,
     power_at_least,
     round_up,
+    usual_geometry,
 )
 from jaxtrain.models.generation.paged_cache import PagedCache, Row
 from jaxtrain.models.generation.programs import Programs
@@ -31,15 +30,14 @@ from jaxtrain.models.generation.request import (
     open_replies,
     token_budget,
 )
-from jaxtrain.models.generation.rollouts import RolloutMode
-from jaxtrain.models.generation.sampling import RolloutSampler, Sampler, settings_in_use
-from jaxtrain.models.generation.weights import for_decoding
+from jaxtrain.models.generation.sampling import Sampler, settings_in_use
+from jaxtrain.models.generation.weights import for_decoding, should_transpose
 from jaxtrain.models.layers.context import Execution
 from jaxtrain.models.layers.self_attention import SelfAttention
 from jaxtrain.parallel.token_dispatch import MoeConfig
 from kernels_pallas.paged_attention import Call
 
-_CACHE_SHARE = 0.8
+CACHE_SHARE = 0.8
 """The share of free memory that the KV cache may grow to. The rest is for activations."""
 
 
@@ -60,8 +58,11 @@ class Engine:
     Args:
       free_memory: gives the bytes that are free on each device. All processes must agree on them.
       choose_backend: names the back end for these calls of the paged attention kernel.
-      rollouts: makes it an engine for these rollouts.
     """
+
+    _sampler = Sampler
+    _group_size = 8
+    """The requests in a row that are likely to share a prompt, and so go to one replica."""
 
     def __init__(
         self,
@@ -72,29 +73,33 @@ class Engine:
         *,
         choose_backend: Callable[[list[Call]], str] = lambda calls: "auto",
         geometry: Geometry | None = None,
-        rollouts: RolloutMode | None = None,
     ) -> None:
-        self._sampler = RolloutSampler if rollouts else Sampler
         self._config, self._dtype, self._free_memory = model.config, dtype, free_memory
-        usual = ON_CPU if mesh.devices.flat[0].platform == "cpu" else ON_ACCELERATOR
+        self._transposes = should_transpose(model, mesh, free_memory())
+        prepared = for_decoding(model, dtype, self._transposes)
+        self._build(prepared, mesh, choose_backend, geometry or usual_geometry(mesh))
+
+    def _build(
+        self,
+        model: Decoder,
+        mesh: Mesh,
+        choose_backend: Callable[[list[Call]], str],
+        geometry: Geometry,
+        routes: bool = False,
+    ) -> None:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            self._geometry = geometry = (geometry or usual).on_mesh()
+            self._geometry = geometry = geometry.on_mesh()
             layers = [b.attention for b in model.blocks if isinstance(b.attention, SelfAttention)]
-            calls = [layer.paged_call(geometry.page_size, dtype) for layer in layers]
-        moe = MoeConfig(kernel="portable")
+            calls = [layer.paged_call(geometry.page_size, self._dtype) for layer in layers]
         execution = Execution(
             linear_attention="portable",
             context_strategy=None,
-            moe=moe,
-            dtype=dtype,
+            moe=MoeConfig(kernel="portable"),
+            dtype=self._dtype,
             paged_attention=choose_backend(calls),
         )
         self._adapters = adapters.count(model)
-        # A transposed copy of the weights is faster on one CPU, and may not crowd the cache out.
-        size = sum(w.size * w.dtype.itemsize for w in jax.tree.leaves(nnx.state(model)))
-        self._transposes = usual is ON_CPU and mesh.size == 1 and 2 * size < free_memory()
-        prepared = for_decoding(model, dtype, self._transposes)
-        self.programs = Programs(prepared, mesh, execution, geometry.page_size, geometry.steps)
+        self.programs = Programs(model, mesh, execution, geometry.page_size, geometry.steps, routes)
         self._cache: PagedCache | None = None
         self.stats = Stats()
 
@@ -141,7 +146,7 @@ class Engine:
         # A call that was interrupted may have lost the pools, which it donates.
         if cache is None or not cache.is_idle or cache.asked_slots < slots:
             self._cache, self.programs.pools = None, []
-            memory = int(_CACHE_SHARE * self._free_memory())
+            memory = int(CACHE_SHARE * self._free_memory())
             self._cache = cache = PagedCache(
                 self.programs, replace(self._geometry, slots=slots), memory
             )
@@ -160,7 +165,7 @@ class Engine:
         """Fills the free slots. A request goes where it can share most, or else where room is."""
         while cache.waiting:
             share = len(cache.waiting) + sum(len(replica.slots) for replica in cache.replicas)
-            most = min(slots, round_up(-(-share // len(cache.replicas)), 8))
+            most = min(slots, round_up(-(-share // len(cache.replicas)), self._group_size))
             free = [r for r in cache.replicas if len(r.slots) < most and not r.is_full]
             if not free:
                 return
@@ -183,7 +188,9 @@ class Engine:
             rows |= {replica * size + at: (*run, len(run[2])) for at, run in enumerate(runs)}
         if not rows:
             return False
-        self.programs.prefill(cache.inputs(rows, size, length))
+        routes = self.programs.prefill(cache.inputs(rows, size, length))
+        for at, (slot, *_, count) in rows.items() if routes is not None else ():
+            slot.blocks.routes += [*routes[at, :count]]
         for scheduler, plan in zip(cache.replicas, plans, strict=True):
             scheduler.prefilled(plan)
         self.stats.prefilled += sum(count for *_, count in rows.values())
@@ -209,13 +216,16 @@ class Engine:
         sampler = self._sampler.of(replies, len(inputs.first), in_use, self._config.vocab_size or 0)
         stops = np.array([*stop_ids, *[NOT_FINITE] * (8 - len(stop_ids) % 8)], np.int32)
         # While requests wait, the steps end as soon as a slot is free.
-        counts, results = self.programs.decode(
+        counts, results, routes = self.programs.decode(
             inputs, sampler, stops, len(rows) if cache.waiting else 1
         )
         for at, (slot, *_) in rows.items():
             reply, replica = slot.reply, cache.replicas[at // size]
             known, drawn = reply.length, [each[at, : counts[at]] for each in results]
             reply.extend(drawn, stop_ids)
+            if routes is not None:
+                slot.blocks.routes += [*routes[at, : counts[at]]]
+                reply.take_routes(slot.blocks.routes)
             replica.decoded(slot, known, drawn[0].tolist())
         self.stats.decoded += int(counts.sum())
         self.stats.slot_steps += int(counts.max()) * geometry.slots * len(plans)

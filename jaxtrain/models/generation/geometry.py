@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
+from jax.sharding import Mesh
+
 from jaxtrain.models.layers.kv_cache import STATE
 from jaxtrain.parallel.rules import shards
 
@@ -64,6 +66,10 @@ ON_CPU = Geometry(
 ON_ACCELERATOR = Geometry(
     slots=128, page_size=64, prefill_rows=16, prefill_length=128, steps=16, expected_reply=2048
 )
+
+
+def usual_geometry(mesh: Mesh) -> Geometry:
+    return ON_CPU if mesh.devices.flat[0].platform == "cpu" else ON_ACCELERATOR
 
 
 def round_up(number: int, step: int) -> int:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +24,9 @@ Row = tuple[Slot, int, Sequence[int] | np.ndarray, int]
 class PagedCache:
     """Pools that double as they fill, up to `memory` bytes on each device, and their schedulers."""
 
-    def __init__(self, programs: Programs, geometry: Geometry, memory: int) -> None:
+    def __init__(
+        self, programs: Programs, geometry: Geometry, memory: int, longest: int = 0
+    ) -> None:
         self._programs, self._memory, self._page_bytes = programs, memory, programs.page_bytes()
         self.asked_slots, state = geometry.slots, self._page_bytes.get(STATE, 0)
         while geometry.slots > 1 and 2 * state * (geometry.slots + geometry.kept) > memory:
@@ -32,7 +34,7 @@ class PagedCache:
         self.geometry = geometry
         """It has fewer slots than were asked for if their states would take over half of memory."""
         self.sizes = dict.fromkeys(self._page_bytes, 0)
-        self._tokens, self._longest = 0, 0
+        self._tokens, self._longest, self._is_sized = 0, longest, False
         self._most = bisect_right(range(1, _MOST_TOKENS), memory, key=self._bytes)
         self.waiting: deque[Reply] = deque()
         allocators = [Allocator(self.sizes, geometry.page_size) for _ in range(programs.replicas)]
@@ -59,6 +61,15 @@ class PagedCache:
                 "with mesh.tensor or mesh.context"
             )
 
+    def allocate(self, tokens: int) -> None:
+        """Makes the pools for this many tokens. From then on they grow only when they are full."""
+        self._grow(tokens)
+        self._is_sized = True
+
+    def sizes_for(self, tokens: int) -> dict[int, int]:
+        """The pages of each reach's pool for this many tokens, or for as many as memory holds."""
+        return self.geometry.pool_sizes(self.sizes, min(tokens, self._most))
+
     def submit(self, replies: list[Reply]) -> None:
         """Queues the replies, and makes room for as many tokens as they are likely to hold."""
         geometry, page = self.geometry, self.geometry.page_size
@@ -70,27 +81,29 @@ class PagedCache:
         tokens = max(sum(likely) * running // len(likely), max(likely))
         pages = max(tokens // page, _LEAST_PAGES)
         tokens = page * round_up(pages, power_at_least(pages, 2) // 8)  # 4 sizes in an octave
-        if tokens > self._tokens:  # Each size is compiled, so pools at least double.
-            self._grow(max(tokens, 2 * self._tokens))
+        if tokens > self._tokens and not self._is_sized:
+            self._grow(max(tokens, 2 * self._tokens))  # At least double: each size is compiled.
 
     def inputs(self, rows: dict[int, Row], size: int, length: int) -> Inputs:
         """A batch of `size` rows on each replica. Any pages that were forked are copied first."""
         self._copy_forked()
-        total, widths = size * len(self.replicas), self._table_widths()
-        tokens = np.zeros((total, length), np.int32)
-        first, count, adapter, lengths = np.zeros((4, total), np.int32)
-        tables = {reach: np.zeros((total, width), np.int32) for reach, width in widths.items()}
+        tokens, first, count, adapter, lengths, tables = self.idle_inputs(size, length, self.sizes)
         for at, (slot, position, own, most) in rows.items():
             tokens[at, : len(own)], allocator = own, self.replicas[at // size].allocator
             first[at], count[at], adapter[at] = position, most, slot.adapter
             lengths[at] = slot.reply.length
-            for reach, width in widths.items():
-                tables[reach][at] = allocator.table(slot.blocks, reach, width)
+            for reach, table in tables.items():
+                table[at] = allocator.table(slot.blocks, reach, table.shape[1])
         return Inputs(tokens, first, count, adapter, lengths, tables)
 
-    def _table_widths(self) -> dict[int, int]:
+    def idle_inputs(self, size: int, length: int, sizes: Mapping[int, int]) -> Inputs:
+        """A batch of `size` idle rows on each replica, for pools of these sizes."""
+        total = size * len(self.replicas)
         longest = power_at_least(max(self._longest, 256 * self.geometry.page_size), 4)
-        return {r: min(size, self.geometry.pages_of(r, longest)) for r, size in self.sizes.items()}
+        widths = {r: min(pages, self.geometry.pages_of(r, longest)) for r, pages in sizes.items()}
+        tables = {reach: np.zeros((total, width), np.int32) for reach, width in widths.items()}
+        first, count, adapter, lengths = np.zeros((4, total), np.int32)
+        return Inputs(np.zeros((total, length), np.int32), first, count, adapter, lengths, tables)
 
     def _copy_forked(self) -> None:
         allocators = [replica.allocator for replica in self.replicas]

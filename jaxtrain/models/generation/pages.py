@@ -6,7 +6,7 @@ a page number stands for that page in all of them.
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,6 +20,8 @@ class Blocks:
     pages: dict[int, list[int]]
     """For each reach, the pages in order, from the first that the next token can see."""
     length: int = 0
+    routes: list[np.ndarray] = field(default_factory=list)
+    """If they are recorded, the experts with which each token's cache was computed."""
 
 
 class Allocator:
@@ -75,7 +77,7 @@ class Allocator:
         copied = [reach for reach in self.sizes if rest or reach == STATE]
         if not all(self._free[reach] for reach in copied):
             return None
-        forked = Blocks({}, length)
+        forked = Blocks({}, length, blocks.routes[:length])
         for reach, pages in blocks.pages.items():
             shared = 0 if reach == STATE else full - self._start(reach, length)
             forked.pages[reach] = pages[:shared]

@@ -20,7 +20,9 @@ from jaxtrain.models.generation import adapters
 from jaxtrain.models.generation.sampling import Sampler
 from jaxtrain.models.layers.context import Context, Execution
 from jaxtrain.models.layers.kv_cache import CacheSpec, KVCache, Rows
+from jaxtrain.models.layers.moe import MoE
 from jaxtrain.models.layers.rope import DOCUMENT_LENGTHS
+from jaxtrain.models.layers.router import ROUTES_DTYPE, routes_of
 from jaxtrain.models.predictions import Predictions
 from jaxtrain.models.protocol import forward
 from jaxtrain.parallel.compiler import jit_on
@@ -57,15 +59,25 @@ class _Decoding(NamedTuple):
     pools: Pools
     results: list[jax.Array]
     """The sampler's, each `[rows, steps]`."""
+    routes: jax.Array | None
 
 
 class Programs:
     """A decoder with its KV cache. Every process makes the same calls, with the same arguments."""
 
     def __init__(
-        self, model: Decoder, mesh: Mesh, execution: Execution, page_size: int, steps: int
+        self,
+        model: Decoder,
+        mesh: Mesh,
+        execution: Execution,
+        page_size: int,
+        steps: int,
+        routes: bool = False,
     ) -> None:
         self._mesh, self._execution, self._steps = mesh, execution, steps
+        routers = [block.mlp.router for block in model.blocks if isinstance(block.mlp, MoE)]
+        self._routes = (len(model.blocks), routers[0].routing.top_k) if routes and routers else None
+        """The shape of a token's experts, if they are recorded."""
         self._graph, state = nnx.split(model)
         self.weights, self._structure = jax.tree.flatten(state)
         mixers = [block.attention for block in model.blocks]
@@ -81,7 +93,7 @@ class Programs:
             everywhere = NamedSharding(mesh, spec())
         shardings = jax.tree.map(lambda pool: pool.sharding, self._one_page())
         self.pools: Pools = []
-        self.prefill_program = jit_on(mesh, self._prefill, shardings, donated=1)
+        self.prefill_program = jit_on(mesh, self._prefill, (everywhere, shardings), donated=1)
         self.decode_program = jit_on(
             mesh, self._decode, (everywhere, shardings), donated=1, cpu_options=_IN_ORDER
         )
@@ -119,27 +131,33 @@ class Programs:
         """Copies pages, `[replicas, count]` of each reach. A target out of range is skipped."""
         self.pools = self._copy_program(self.pools, sources, targets)
 
-    def prefill(self, inputs: Inputs) -> None:
-        self.pools = self.prefill_program(self.weights, self.pools, inputs)
+    def prefill(self, inputs: Inputs) -> np.ndarray | None:
+        """Caches the rows' tokens, and gives any recorded experts, `[rows, length, layers, k]`."""
+        routes, self.pools = self.prefill_program(self.weights, self.pools, inputs)
         with activity.waiting():
             jax.block_until_ready(self.pools)
+            return jax.device_get(routes)
 
     def decode(
         self, inputs: Inputs, sampler: Sampler, stop_ids: np.ndarray, least: int
-    ) -> tuple[np.ndarray, list[np.ndarray]]:
+    ) -> tuple[np.ndarray, list[np.ndarray], np.ndarray | None]:
         """Takes decode steps while at least `least` rows go on.
 
         Returns:
-          How many tokens each row drew, and each of the sampler's results, `[rows, steps]`.
+          How many tokens each row drew, each of the sampler's results, `[rows, steps]`, and any
+          recorded experts of the steps' inputs, `[rows, steps, layers, k]`.
         """
         arguments = (self.weights, self.pools, inputs, sampler, stop_ids, np.int32(least))
-        (first, results), self.pools = self.decode_program(*arguments)
+        outputs, self.pools = self.decode_program(*arguments)
         with activity.waiting():
-            return np.asarray(first) - inputs.first, jax.device_get(results)
+            first, results, routes = jax.device_get(outputs)
+        return first - inputs.first, results, routes
 
-    def _prefill(self, weights: list[jax.Array], pools: Pools, inputs: Inputs) -> Pools:
+    def _prefill(
+        self, weights: list[jax.Array], pools: Pools, inputs: Inputs
+    ) -> tuple[jax.Array | None, Pools]:
         model = self._model(weights, inputs)
-        return self._forward(model, pools, inputs, self._batch(model, inputs))[1]
+        return self._forward(model, pools, inputs, self._batch(model, inputs))[1:]
 
     def _decode(
         self,
@@ -149,27 +167,35 @@ class Programs:
         sampler: Sampler,
         stop_ids: jax.Array,
         least: jax.Array,
-    ) -> tuple[tuple[jax.Array, list[jax.Array]], Pools]:
+    ) -> tuple[PyTree, Pools]:
         model = self._model(weights, inputs)
 
         def step(now: _Decoding) -> _Decoding:
             one = now.inputs._replace(counts=jnp.minimum(now.inputs.counts, 1))
-            predictions, pools = self._forward(model, now.pools, one, now.batch)
+            predictions, chosen, pools = self._forward(model, now.pools, one, now.batch)
             drawn, *_ = found = now.sampler(predictions.last_logits(), one.first)
             left = jnp.where(jnp.isin(drawn, stop_ids), 0, now.inputs.counts - one.counts)
             inputs = one._replace(tokens=drawn[:, None], first=one.first + one.counts, counts=left)
             results = [
                 x.at[:, now.step].set(new) for x, new in zip(now.results, found, strict=True)
             ]
+            routes = jax.tree.map(
+                lambda x, new: x.at[:, now.step].set(new[:, 0]), now.routes, chosen
+            )
             batch, sampler = self._batch(model, inputs), now.sampler.after(drawn)
-            return _Decoding(now.step + 1, inputs, batch, sampler, pools, results)
+            return _Decoding(now.step + 1, inputs, batch, sampler, pools, results, routes)
 
         logits = Shape((len(inputs.first), model.config.vocab_size), jnp.float32)
         kinds = jax.eval_shape(type(sampler).__call__, sampler, logits, inputs.first)
         empty = [jnp.zeros((*kind.shape, self._steps), kind.dtype) for kind in kinds]
-        start = _Decoding(jnp.int32(0), inputs, self._batch(model, inputs), sampler, pools, empty)
+        shape = self._routes and (len(inputs.first), self._steps, *self._routes)
+        batch, routes = (
+            self._batch(model, inputs),
+            jnp.zeros(shape, ROUTES_DTYPE) if shape else None,
+        )
+        start = _Decoding(jnp.int32(0), inputs, batch, sampler, pools, empty, routes)
         end = jax.lax.while_loop(lambda now: (now.inputs.counts > 0).sum() >= least, step, start)
-        return (end.inputs.first, end.results), end.pools
+        return (end.inputs.first, end.results, end.routes), end.pools
 
     def _model(self, weights: list[jax.Array], inputs: Inputs) -> Decoder:
         model = nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights), copy=True)
@@ -189,13 +215,15 @@ class Programs:
 
     def _forward(
         self, model: Decoder, pools: Pools, inputs: Inputs, batch: tuple[TextBatch, Context]
-    ) -> tuple[Predictions, Pools]:
+    ) -> tuple[Predictions, jax.Array | None, Pools]:
         caches = tuple(
             KVCache(layer, Rows(inputs.tables[reach], inputs.first, inputs.counts))
             for reach, layer in zip(self.reaches, pools, strict=True)
         )
-        predictions, _ = forward(model, batch[0], replace(batch[1], caches=caches), self._execution)
-        return predictions, [cache.pools for cache in caches]
+        context = replace(batch[1], caches=caches)
+        predictions, aux = forward(model, batch[0], context, self._execution)
+        routes = context.by_sequence(routes_of(aux)) if self._routes else None
+        return predictions, routes, [cache.pools for cache in caches]
 
     def _copy(self, pools: Pools, sources: dict[int, PyTree], targets: dict[int, PyTree]) -> Pools:
         @partial(jax.jit, static_argnums=0)  # So that like layers are traced once.

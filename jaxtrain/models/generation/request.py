@@ -56,10 +56,11 @@ class Reply:
     entropies: list[float] = field(default_factory=list)
     """A rollout's: the entropy of each of those distributions."""
     routes: np.ndarray | None = None
-    """If they are recorded, the experts of all its `tokens` but the last: `[tokens, layers, k]`."""
+    """Once it has ended, any recorded experts of all `tokens` but the last: `[tokens, layers, k]`."""
     finish_reason: FinishReason | None = None
     error: str | None = None
     """Why it was refused."""
+    _routed: list[np.ndarray] = field(default_factory=list)
 
     @cached_property
     def tokens(self) -> "array[int]":
@@ -89,6 +90,12 @@ class Reply:
                 return
         if not self.remaining:
             self.finish_reason = "length"
+
+    def take_routes(self, routes: Sequence[np.ndarray]) -> None:
+        """Takes each token's experts. One that is prefilled again keeps those that it drew with."""
+        self._routed += routes[len(self._routed) : self.length - 1]
+        if self.finish_reason:
+            self.routes, self._routed = np.stack(self._routed), []
 
 
 def open_replies(requests: Sequence[Request], budget: Callable[[Request], int]) -> list[Reply]:

@@ -15,7 +15,10 @@ from jaxtrain.models.generation.request import Reply
 from jaxtrain.models.layers.kv_cache import ALL_TOKENS
 
 _LEAST_SHARED = 8
-"""A shorter prefix is computed again, which is cheaper than waiting for it and copying its page."""
+"""A shorter prefix is computed again, which is cheaper than waiting for it and copying its page.
+
+A prompt that is given again is shared however short it is, since a group has many.
+"""
 
 
 @dataclass(eq=False)
@@ -91,7 +94,9 @@ class Scheduler:
         tokens, is_long = np.array(reply.tokens[:-1], np.int32), reply.length > self._switch
         slot = Slot(tokens, reply.request.adapter, is_long, self.allocator.empty(), reply)
         for other in (*reversed(self._kept), *self.slots):
-            best, length = max(slot.shared, _LEAST_SHARED - 1), len(other.tokens)
+            length = len(other.tokens)
+            least = min(length, _LEAST_SHARED) if length == len(slot.tokens) else _LEAST_SHARED
+            best = max(slot.shared, least - 1)
             if best >= min(length, len(slot.tokens)) or other.tokens[best] != slot.tokens[best]:
                 continue  # One token rules most out, and the devices wait meanwhile.
             common = slot.common(other)

@@ -58,6 +58,8 @@ class Context:
     """int32 `[batch, seq_len]`: how many tokens come before each in its document."""
     dropout_keys: jax.Array | None
     execution: Execution = field(metadata={"static": True})
+    routes: jax.Array | None = None
+    """The experts that are replayed, `[tokens, layers, k]`. A router is given its own layer's."""
     cache: KVCache | None = None
     """In generation, the KV cache of the layer that is running."""
     caches: tuple[KVCache, ...] = ()

@@ -1,5 +1,6 @@
 """The MoE router, in float32: top-k routing, expert capacity and load balancing."""
 
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxtrain.core.batch import TextBatch
 from jaxtrain.core.types import PyTree
 from jaxtrain.models.layers.context import Context
 from jaxtrain.models.layers.weights import Buffer, Float32Param, weight
@@ -24,7 +26,7 @@ ROUTES = "routes"
 
 It is aligned with the tokens. Where it is `UNROUTED`, a router chooses for itself.
 """
-UNROUTED = -1
+UNROUTED, ROUTES_DTYPE = -1, jnp.int16
 
 Aux = dict[str, PyTree]
 """A block's auxiliary outputs, as sums over tokens. Those under "losses" join the objective."""
@@ -91,6 +93,8 @@ class Router(nnx.Module):
         if routing.router == "sigmoid" and self.bias is None and routing.expert_groups == 1:
             ratings = logits.reshape(scores.shape)  # Large ones would tie, with scores of 1.
         chosen = per_device(routing.choose, (by_token,), by_token)(jax.lax.stop_gradient(ratings))
+        if context.routes is not None:  # Rollout routing replay (Ma et al., 2025).
+            chosen = jnp.where(context.routes == UNROUTED, chosen, context.routes)
         chosen = checkpoint_name(chosen.astype(jnp.int32), CHOICES)
         picks = _one_hot(chosen, routing.experts)
         gates = jnp.where(picks, scores[:, None], 0).sum(axis=-1)  # Its gradient is no scatter.
@@ -103,6 +107,8 @@ class Router(nnx.Module):
         is_kept = (picks & kept.reshape(len(x), 1, -1)).any(axis=-1)
         losses = self._losses(logits, scores.reshape(routed.shape), routed, is_real, parallel)
         aux = {"losses": losses, "load": routed.sum(axis=(0, 1)), "dropped": (routed & ~kept).sum()}
+        if context.cache:
+            aux[CHOICES] = chosen
         return jnp.where(is_kept, chosen, routing.experts), gates * routing.gate_scale, aux
 
     def rebalance(self, load: jax.Array) -> None:
@@ -160,6 +166,27 @@ class SigmoidGate(nnx.Module):
 def gates_by_expert(chosen: jax.Array, gates: jax.Array, experts: int) -> jax.Array:
     """Each token's gate for every expert, `[tokens, experts]`: 0 if not chosen, or if dropped."""
     return jnp.where(_one_hot(chosen, experts), gates[..., None], 0).sum(axis=1)
+
+
+def routes_of(block_aux: list[Aux]) -> jax.Array:
+    """The choices `[tokens, layers, k]` in a pass of generation. A dense block's are `UNROUTED`."""
+    none = jnp.full_like(next(aux[CHOICES] for aux in block_aux if aux), UNROUTED)
+    return jnp.stack([aux.get(CHOICES, none) for aux in block_aux], axis=1).astype(ROUTES_DTYPE)
+
+
+def replayed(batch: TextBatch, parallel: ContextParallel) -> jax.Array | None:
+    """The batch's `ROUTES`, if it has them, as `[tokens, layers, k]` in the blocks' order."""
+    if (routes := batch.extras.get(ROUTES)) is None:
+        return None
+    return constrain(parallel.split(routes).reshape(-1, *routes.shape[2:]), "batch", None, None)
+
+
+def in_layer(context: Context, layer: jax.Array | int) -> Context:
+    """The context with this layer's routes alone. An MTP layer, past the last, has none."""
+    if context.routes is None:
+        return context
+    own = jnp.take(context.routes, layer, axis=1, mode="fill", fill_value=UNROUTED)
+    return replace(context, routes=own)
 
 
 def load_metrics(block_aux: list[Aux]) -> dict[str, PyTree]:

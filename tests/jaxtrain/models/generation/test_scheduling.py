@@ -1,11 +1,12 @@
 """The engine's bookkeeping, on a stand-in whose cache holds a hash of each position's prefix.
 
 The stand-in checks every entry that a query can see, so a page that is lost, stale, shared wrongly
-or written twice fails at once.
+or written twice fails at once. It gives the hashes as the tokens' routes too.
 """
 
 from dataclasses import replace
 from functools import cache, reduce
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from jaxtrain import RunError
 from jaxtrain.models.generation.config import Sampling
 from jaxtrain.models.generation.request import Request
+from jaxtrain.models.generation.rollouts import Demand, RolloutEngine
 from jaxtrain.models.layers.kv_cache import ALL_TOKENS, STATE
 from tests.support import generation, tiny
 from tests.support.generation import SMALL, finished, requests
@@ -40,13 +42,14 @@ def expected_ids(request, stops=(), switch=None):
 class HashPrograms:
     def __init__(self, reaches, page_size, replicas, switch):
         self.reaches, self.page_size, self.replicas = reaches, page_size, replicas
+        self.grown = 0
         self.pools, self.parents, self.largest, self.switch = [], {}, 0, switch
 
     def page_bytes(self):
         return dict.fromkeys(self.reaches, 100)
 
     def grow(self, sizes):
-        old = self.pools or {}
+        old, self.grown = self.pools or {}, self.grown + 1
         self.pools = {r: np.full((self.replicas, n, self.page_size), -1) for r, n in sizes.items()}
         for reach, pool in old.items():
             self.pools[reach][:, : pool.shape[1]] = pool
@@ -58,20 +61,24 @@ class HashPrograms:
                 own[target[target < len(own)]] = own[source[target < len(own)]]
 
     def prefill(self, inputs):
+        routes = np.zeros(inputs.tokens.shape, int)
         for row, count in enumerate(inputs.counts):
             for at in range(count):
-                self.take(inputs, row, inputs.first[row] + at, inputs.tokens[row, at])
+                position = inputs.first[row] + at
+                routes[row, at] = self.take(inputs, row, position, inputs.tokens[row, at])
+        return routes
 
     def decode(self, inputs, sampler, stop_ids, least):
         left, counts, tokens = inputs.counts.copy(), 0 * inputs.counts, inputs.tokens[:, 0].copy()
-        ids = np.zeros((len(left), left.max()), int)
+        ids, routes = np.zeros((2, len(left), left.max()), int)
         while (left > 0).sum() >= least:
             for row in np.flatnonzero(left):
                 state = self.take(inputs, row, inputs.first[row] + counts[row], tokens[row])
                 ids[row, counts[row]] = tokens[row] = state % VOCAB
+                routes[row, counts[row]] = state
                 counts[row] += 1
                 left[row] = 0 if tokens[row] in stop_ids else left[row] - 1
-        return counts, [ids, np.zeros(ids.shape)]
+        return counts, [ids, np.zeros(ids.shape)], routes
 
     def take(self, inputs, row, position, token):
         def place(reach, at):
@@ -134,6 +141,8 @@ def test_random_calls_give_the_right_tokens_however_little_memory_there_is(reach
         assert [reply.ids for reply in replies] == [
             expected_ids(each, {STOP}, switch) for each in asked
         ]
+        for reply in () if switch else replies:
+            assert reply.routes.tolist() == [*accumulate(reply.tokens[:-1], mix, initial=0)][1:]
         known += [[*reply.tokens] for reply in replies]
     assert engine.programs.largest <= memory
 
@@ -145,6 +154,23 @@ def test_a_group_and_a_shared_start_are_prefilled_once(reaches):
     assert engine.stats.prefilled == 20
     finished(engine, requests([[9, *start, end, end] for end in range(7)], max_tokens=2))
     assert engine.stats.prefilled == 22 + 7
+
+
+@pytest.mark.parametrize("reaches", KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize(("replicas", "group"), [(1, 8), (2, 3), (4, 6)])
+def test_each_prompt_of_rollouts_is_prefilled_once_in_pools_that_never_grow(
+    reaches, replicas, group
+):
+    prompts = [[first] * length for first, length in enumerate((2, 3, 7, 13, 30), 1)]
+    geometry, demand = replace(SMALL, slots=64), Demand(len(prompts), group, 40)
+    engine = RolloutEngine(*shapes(), "float32", demand, 10**7, geometry=geometry)
+    engine.programs = HashPrograms(reaches, geometry.page_size, replicas, None)
+    asked = [
+        Request(each, Sampling(max_tokens=40 - len(each))) for each in prompts for _ in range(group)
+    ]
+    assert [reply.ids for reply in finished(engine, asked)] == [*map(expected_ids, asked)]
+    assert engine.stats.prefilled == sum(len(prompt) - 1 for prompt in prompts)
+    assert engine.programs.grown == 1
 
 
 def test_a_sequence_is_prefilled_again_only_once_it_has_passed_the_switch():
