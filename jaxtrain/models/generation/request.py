@@ -56,7 +56,7 @@ class Reply:
     entropies: list[float] = field(default_factory=list)
     """A rollout's: the entropy of each of those distributions."""
     routes: np.ndarray | None = None
-    """Once it has ended, any recorded experts of all `tokens` but the last: `[tokens, layers, k]`."""
+    """At its end, any recorded experts of all `tokens` but the last: `[tokens, layers, k]`."""
     finish_reason: FinishReason | None = None
     error: str | None = None
     """Why it was refused."""

@@ -28,7 +28,7 @@ def for_decoding(model: Module, dtype: str, transposes: bool) -> Module:
 
 
 def should_transpose(model: nnx.Module, mesh: Mesh, memory: int) -> bool:
-    """Whether to keep a transposed copy: it is faster on one CPU, and may not crowd the cache out."""
+    """Whether to keep a transposed copy, which is faster on one CPU, if the cache has room."""
     size = sum(w.size * w.dtype.itemsize for w in jax.tree.leaves(nnx.state(model)))
     return mesh.size == 1 and mesh.devices.flat[0].platform == "cpu" and 2 * size < memory
 

@@ -18,12 +18,12 @@ from tests.support.weights import first_state
 SPARSE = ("model.family=qwen3_moe", "model.experts=4", "model.expert_dim=16")
 SPARSE += ("model.dense_layers=0", "model.init_std=0.3")
 LORA = "lora={rank: 3, targets: [blocks, output]}"
-RECURRENT = (*SPARSE, "model.family=qwen3_5_moe", "model.dense_layers=[]", "model.mtp_layers=0")
+RECURRENT = (*SPARSE[1:3], "model.family=qwen3_5_moe", "model.init_std=0.3")
 RECURRENT += ("model.delta_net={key_heads: 1, key_dim: 4, head_dim: 6}",)
 AMPLE, LENGTH, TEMPERATURE = 2**30, 24, 0.5
 CASES = {
     "lora, fsdp and experts": ((*SPARSE, LORA), ("mesh.expert=2",), 4),
-    "one device": ((*SPARSE, LORA, "lora.dora=true"), (), 1),
+    "one device": ((*SPARSE, LORA, "lora.dora=true", "lora.targets=[q, v, output]"), (), 1),
     "zero 3 and tensor": (SPARSE, ("mesh={data: 2, fsdp: 1, tensor: 2}", "memory.zero=3"), 4),
     "stages": (SPARSE, ("mesh.pipeline=2", "train.microbatches=2"), 4),
     "context, folded": (RECURRENT, ("mesh.context=2", "mesh.fold=true"), 4),
@@ -75,14 +75,17 @@ def largest_gap(replies, logprobs):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @pytest.mark.sweep(*[*CASES][1:])
-def test_rollouts_have_the_latest_weights_logprobs_entropies_and_routes(case):
+def test_rollouts_have_the_latest_weights_logprobs_entropies_and_routes(case, caplog):
     first, later, mesh = models(*case)
     engine = RolloutEngine(
         first, mesh, "float32", Demand(2, 3, LENGTH, True), AMPLE, geometry=SMALL
     )
     asked = groups([*range(1, 15)], [5, 6, 7])
     engine.update(later)
-    replies = finished(engine, asked, {0})
+    with jax.log_compiles():
+        replies = finished(engine, asked, {0})
+    names = re.findall(r"Compiling jit\(_(prefill|decode|copy)\)", caplog.text)
+    assert sorted(names) == ["copy", "decode", "prefill"]
     assert engine.stats.prefilled == 13 + 2
     assert len({tuple(reply.ids) for reply in replies}) > 2
     assert largest_gap(replies, tempered_logprobs(later, replies)) < 1e-4
@@ -94,13 +97,14 @@ def test_rollouts_have_the_latest_weights_logprobs_entropies_and_routes(case):
     assert largest_gap(replies, tempered_logprobs(later, replies, np.roll(routes, 1, 1))) > 0.01
 
     # Other weights, and requests of other sizes, compile nothing and leave no trace.
-    engine.update(first)
-    finished(engine, groups([3] * 4, [8, 9], [4] * 22, [1], max_tokens=2), {0})
-    engine.update(later)
-    again = finished(engine, asked, {0})
+    caplog.clear()
+    with jax.log_compiles():
+        engine.update(first)
+        finished(engine, groups([3] * 4, [8, 9], [4] * 22, [1], max_tokens=2), {0})
+        engine.update(later)
+        again = finished(engine, asked, {0})
+    assert "Compiling" not in caplog.text
     assert [(r.ids, r.logprobs) for r in again] == [(r.ids, r.logprobs) for r in replies]
-    assert engine.programs.prefill_program._cache_size() == 1
-    assert engine.programs.decode_program._cache_size() == 1
     pools = jax.tree.leaves(engine.programs.pools)
     assert engine.cache_bytes == sum(pool.addressable_shards[0].data.nbytes for pool in pools)
 

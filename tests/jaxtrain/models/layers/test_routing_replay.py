@@ -5,6 +5,7 @@ from functools import cache
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -70,9 +71,11 @@ def replayed_batch():
 
 @cache
 def gradients(devices, *layout):
-    step = tiny.step(*SPARSE, *layout, devices=devices)
+    """A step's metrics, and its gradients, which plain SGD's momentum keeps."""
+    step = tiny.step(*SPARSE, *layout, devices=devices, optimizer=optax.sgd(1.0, momentum=0.0))
     batch = jax.device_put(replayed_batch(), step.batch_sharding)
-    return jax.device_get(step.gradients(first_state(step, *SPARSE), batch))
+    state, metrics = step(first_state(step, *SPARSE), batch)
+    return metrics, jax.tree.map(np.array, state.optimizer[0].trace)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
