@@ -36,6 +36,7 @@ from jaxtrain.run.assets import CLASSES, TRAINING
 from jaxtrain.run.load_model import SavedModel
 from jaxtrain.run.model_checks import check_vocabulary, vocab_size, with_checked_ids
 from jaxtrain.run.sources import held_out_arrays, is_text, prepare_data
+from jaxtrain.run.teacher import recorded_teacher
 from jaxtrain.run.vocab_checks import (
     check_positions,
     fit_examples,
@@ -44,7 +45,7 @@ from jaxtrain.run.vocab_checks import (
     position_limit,
 )
 from jaxtrain.training.hooks import evaluate
-from jaxtrain.training.objectives.registry import POST_TRAINING, compares_replies, has_reference
+from jaxtrain.training.objectives.registry import POST_TRAINING, compares_replies, frozen_models_of
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +106,8 @@ def evaluate_model(saved: SavedModel) -> Json:
         size += -size % (shards("rows") * config.train.microbatches)
     memory = {"dir": config.memory.dir or str(cache_dir())}
     config = amend(config, train={"batch_size": size}, memory=memory)
+    if config.distill:
+        config = config.with_teacher(recorded_teacher(record))
     check_layout(config, mesh)
     step = assemble_step(with_checked_backends(config, mesh), mesh, None, None, optax.identity())
     check_vocabulary(config, corpus, vocab_size(config, corpus, step))
@@ -119,16 +122,16 @@ def evaluate_model(saved: SavedModel) -> Json:
 
 def _check_objective(name: str, record: Record) -> None:
     """Refuses an objective whose loss needs more than the saved model and the data."""
-    if name in POST_TRAINING and not compares_replies(name):
+    needed = frozen_models_of(name)
+    held = frozen_models_of(record["config"]["train"]["objective"]) if record else ()
+    if missing := [model for model in needed if model not in held]:
         raise UserError(
-            f"train.objective={name} is evaluated only as its run trains; give "
-            "train.objective=sft for the loss on the data's replies, or lm for that on all tokens"
+            f"train.objective={name} needs a run of {name}, which holds the {missing[0]} model"
         )
-    if has_reference(name) and not (
-        record and has_reference(record["config"]["train"]["objective"])
-    ):
+    if name in POST_TRAINING and not (needed or compares_replies(name)):
         raise UserError(
-            f"train.objective={name} needs a run of {name}, which holds the reference model"
+            f"train.objective={name} is scored by its rewards, which the run logs as eval_reward; "
+            "give train.objective=sft and data.eval=FILE for the loss on that file's replies"
         )
 
 
@@ -179,7 +182,7 @@ def _default_objective(name: str, trained: _Trained | None, data: DataConfig) ->
     objective = trained.objective if trained else "sft"
     kinds = _first_kinds(data, reading_of(objective).takes_labels)
     if compares_replies(objective) and kinds & {Preference, Labelled}:
-        if has_reference(objective):
+        if frozen_models_of(objective):
             raise UserError(
                 f"{name} was trained with {objective}, whose loss needs the run's reference model; "
                 "evaluate the run, or give train.objective=sft to score the chosen replies"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxtrain.training.objectives import REFERENCE, Objective
+from jaxtrain.training.objectives import Objective
 from jaxtrain.training.objectives.distill import Distillation
 from jaxtrain.training.objectives.dpo import DirectPreference
 from jaxtrain.training.objectives.grpo import GroupRelativePolicy
@@ -31,6 +31,6 @@ def compares_replies(name: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, PreferenceObjective)
 
 
-def has_reference(name: str) -> bool:
-    """Whether every run of this objective keeps the model that it began with."""
-    return REFERENCE in getattr(POST_TRAINING.get(name), "frozen_models", ())
+def frozen_models_of(name: str) -> tuple[str, ...]:
+    """The frozen models that every run of this objective keeps, whatever its settings."""
+    return getattr(POST_TRAINING.get(name), "frozen_models", ())

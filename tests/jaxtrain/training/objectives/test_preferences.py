@@ -186,7 +186,7 @@ def trl_loss(case, log_probs, reference, mask, is_good):
 
 
 @pytest.mark.torch
-@pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+@pytest.mark.filterwarnings("ignore:You are importing from .trl.experimental")
 @pytest.mark.parametrize("case", [case for case in CASES if case != "dpo smoothed"])
 def test_the_loss_and_the_gradient_are_trls(case):
     import torch
