@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 
+from jaxtrain.api.reward_objects import with_names
 from jaxtrain.config import Config, load_config
 from jaxtrain.config.asked import asked_tree
 from jaxtrain.config.schema import amend
@@ -138,8 +139,8 @@ def _as_json(argument: str, tree: Mapping[str, object]) -> Any:
         return dict(value) if isinstance(value, Mapping) else value.tolist()
 
     try:
-        return json.loads(json.dumps(tree, default=plain))
-    except (AttributeError, TypeError, ValueError) as error:
+        return json.loads(json.dumps(with_names(tree), default=plain))
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
         raise UserError(
             f"{argument} may hold numbers, text, paths, lists and dicts, and names code as "
             f"module:name ({error})"

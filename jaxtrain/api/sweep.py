@@ -20,7 +20,7 @@ def sweep(
     eval_data: object = None,
     *,
     metric: str | None = None,
-    mode: Literal["min", "max"] = "min",
+    mode: Literal["min", "max"] | None = None,
 ) -> SweepResult:
     """Trains [variants of a config](sweeps.md), and compares them, as `jaxtrain sweep` does.
 
@@ -31,7 +31,8 @@ def sweep(
       variants: a dict from each key to its values, for every combination of them, or a list with
         each variant's overrides.
       metric: what the rows are sorted by. By default `eval_loss` or, with no held-out data, `loss`.
-      mode: whether the lowest or the highest value is best.
+        Under `grpo` they are `eval_reward` and `reward`.
+      mode: whether the lowest or the highest value is best. By default the lowest, but for rewards.
 
     Example:
       >>> import jaxtrain
@@ -39,7 +40,7 @@ def sweep(
       ...     result = jaxtrain.sweep("quickstart", {"optimizer.lr": [1e-3, 3e-3, 1e-2]})
       ...     return result.rows[0]["settings"]["optimizer.lr"]
     """
-    if mode not in ("min", "max"):
+    if mode not in ("min", "max", None):
         raise UserError(f'mode must be "min" or "max"; found {mode!r:.80}')
     shared, combinations = as_overrides(overrides), _combinations(variants)
     loaded = load_sweep(lambda own: as_config(config, [*shared, *own]), combinations)

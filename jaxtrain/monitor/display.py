@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from jaxtrain.core.errors import printable
-from jaxtrain.monitor.metrics import Row
+from jaxtrain.monitor.metrics import Row, is_reinforcement
 
 log = logging.getLogger(__name__)
 
@@ -100,13 +100,29 @@ def duration(length: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
+def _rewards(row: Row) -> str:
+    forms = {
+        "reward": "reward {:.4f}",
+        "completion_tokens": "length {:.0f}",
+        "entropy": "entropy {:.2f}",
+        "no_signal": "no signal {:.0%}",
+    }
+    if_any = {"truncated": "cut off {:.0%}", "unscored": "unscored {:.0f}"}
+    shown = [form.format(row[name]) for name, form in forms.items() if row.get(name) is not None]
+    return "  ".join(
+        shown + [form.format(row[name]) for name, form in if_any.items() if row.get(name)]
+    )
+
+
 class Display:
-    """Shows the loss, the throughput and the time left as training goes."""
+    """Shows the loss or the reward, the throughput and the time left as training goes."""
 
     def __init__(self, steps: int, every: int, unit: str = "tokens") -> None:
         self._steps, self._every, self._unit = steps, every, unit
         self._recent: deque[Row] = deque(maxlen=25)
         self._bar: _TerminalBar | _NotebookBar | None = None
+        self._rollouts: Row = {}
+        """The last row with rewards. Further steps on a batch may have none."""
 
     def show(self, row: Row) -> None:
         step = row["step"]
@@ -116,6 +132,8 @@ class Display:
             log.info("%s", "  ".join([where, *values]))
             return
         self._recent.append(row)
+        if is_reinforcement(row):
+            self._rollouts = row
         summary = self._summary(row)
         if len(self._recent) == 1:
             self._bar = _open_bar(self._steps)
@@ -133,7 +151,10 @@ class Display:
             """The median over recent steps, which a compilation or a save does not move."""
             return statistics.median(recent[key] for recent in self._recent)
 
-        state = f"loss {row['loss']:.4f}"
+        # GRPO's loss is about 0 however well the model does.
+        state = _rewards(self._rollouts) if self._rollouts else f"loss {row['loss']:.4f}"
+        if "cross_entropy" in row and "divergence" in row:
+            state += f"  cross-entropy {row['cross_entropy']:.4f}"
         if "accuracy" in row:
             state += f"  accuracy {row['accuracy']:.3f}"
         if "max_load" in row:
@@ -142,6 +163,11 @@ class Display:
             state += f"  dropped {100 * row['dropped_tokens']:.3g}%"
         if len(self._recent) == 1:
             return f"{state}  after {row['step_seconds']:.1f} s, with compilation"
+        if self._rollouts:
+            # Steps with and without sampling may alternate, so the median would be one of the two.
+            seconds = statistics.mean(each["step_seconds"] for each in [*self._recent][1:])
+            left = duration((self._steps - row["step"]) * seconds)
+            return f"{state}  {seconds:.3g} s/step  {left} left"
         throughput = f"{median('tokens_per_second'):,.0f} {self._unit}/s"
         if "mfu" in row:
             throughput += f"  MFU {median('mfu'):.1%}"

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,11 @@ ROLLOUTS = "samples/rollouts.jsonl"
 """A run's file of rows with `groups`, each a `prompt` and its `completions` with their rewards."""
 TASK_PREFIX = "task/"
 """How the name of a benchmark's score begins, as in `task/hellaswag/acc`."""
+
+
+def is_reinforcement(names: Container[str]) -> bool:
+    """Whether these are GRPO's metrics. A user's own objective may report a `reward` too."""
+    return "reward_failures" in names and "no_signal" in names
 
 
 def iter_rows(path: Path) -> Iterator[Row]:

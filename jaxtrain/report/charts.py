@@ -1,13 +1,14 @@
 """Line charts of the metrics by step, as Vega-Lite specs."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
 from jaxtrain.core.errors import printable
-from jaxtrain.monitor.metrics import TASK_PREFIX
+from jaxtrain.monitor.metrics import TASK_PREFIX, is_reinforcement
 from jaxtrain.report.figure import Figure, Spec, calculate, layer, layered, position, zoom
-from jaxtrain.report.runs import Run, Series
+from jaxtrain.report.runs import PHASES, Run, Series
 
 # A long series is downsampled to about this many points, at full width and when zoomed in.
 _POINTS, _ZOOMED_POINTS = 250, 1000
@@ -21,6 +22,13 @@ DASHES = ((1, 0), (7, 5), (1, 4))
 _TITLES = {
     "loss": "Loss",
     "eval_loss": "Evaluation loss",
+    "divergence": "Divergence from the teacher",
+    "cross_entropy": "Cross-entropy",
+    "margin": "Margin",
+    "chosen_reward": "Reward of the chosen replies",
+    "rejected_reward": "Reward of the rejected replies",
+    "nll_loss": "Cross-entropy of the chosen replies",
+    "log_odds_ratio": "Log odds ratio",
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
     "tokens_per_second": "Tokens per second",
@@ -32,10 +40,33 @@ _TITLES = {
     "idle_experts": "Idle experts",
     "dropped_tokens": "Share of assignments dropped",
 }
+_EACH_REWARD = "rewards/"
+_REINFORCEMENT_TITLES = {
+    "reward": "Reward",
+    "eval_reward": "Evaluation reward",
+    "reward_std": "Reward's deviation within a group",
+    "no_signal": "Share of groups with no signal",
+    "completion_tokens": "Completion length, in tokens",
+    "longest_completion": "Longest completion",
+    "truncated": "Share of completions cut off",
+    "turns": "Turns in an episode",
+    "entropy": "Entropy",
+    "kl": "KL divergence from the reference",
+    "clipped": "Share of tokens clipped",
+    "sampler_gap": "Gap between sampler and trainer",
+    "masked": "Share of tokens masked for that gap",
+    "reward_failures": "Completions on which a reward failed",
+    "unscored": "Completions with no score",
+    "refilled": "Groups sampled as refills",
+    "sampling_seconds": "Seconds sampling",
+    "reward_seconds": "Seconds waiting for rewards",
+    "training_seconds": "Seconds training",
+}
+_SHARES = ("no_signal", "truncated", "clipped", "masked", "reward_failures", "unscored", "refilled")
 _RATES = ("tokens_per_second", "tflops", "mfu")
-_TIMINGS = (*_RATES, "step_seconds")
-_COUNTS = ("tokens", "eval_tokens", "eval_pairs")
-_FROM_ZERO = ("lr", "idle_experts", "dropped_tokens", *_RATES, *_COUNTS)
+_TIMINGS = (*_RATES, "step_seconds", *PHASES)
+_COUNTS = ("tokens", "eval_tokens", "eval_pairs", "eval_examples")
+_FROM_ZERO = ("lr", "idle_experts", "dropped_tokens", *_SHARES, *PHASES, *_RATES, *_COUNTS)
 # 3e-4, 1,500 and 20B. Vega leaves a log axis's minor ticks without a label.
 _TICK_LABEL = (
     "!datum.label ? '' : inrange(abs(datum.value), [1e4, 9.99e14]) "
@@ -51,14 +82,16 @@ def charts(runs: list[Run]) -> list[Figure]:
     """A chart for each metric, over the same steps. With few runs, its `eval_` form joins it."""
     last = int(max([1, *(series.steps[-1] for run in runs for series in run.metrics.values())]))
     names = dict.fromkeys(name for run in runs for name in run.metrics if name != "skipped")
-    groups: dict[str, list[str]] = {name: [] for name in _TITLES}
+    is_rewarded = is_reinforcement(names)
+    titles = _with_rewards(names) if is_rewarded else _TITLES
+    groups: dict[str, list[str]] = {name: [] for name in titles}
     for name in sorted(names, key=lambda name: (name in _COUNTS, name.startswith("eval_"))):
         base = name.removeprefix("eval_")
         is_shared = base in names and base not in _COUNTS and len(runs) <= _FEW_RUNS
         groups.setdefault(base if is_shared else name, []).append(name)
     # Step 1 includes compilation.
     wanted = [(name, 1 if name in _TIMINGS else -1) for name in groups]
-    if last >= 100:
+    if last >= 100 and not is_rewarded:
         # The first fall of the loss takes most of the height, and hides how runs differ later.
         wanted.insert(1, ("loss", last // 5))
     figures: list[Figure] = []
@@ -85,8 +118,15 @@ def charts(runs: list[Run]) -> list[Figure]:
             "marks above: not finite": any(curve["faults"] for curve in curves),
         }
         spec = _spec(curves, last, y, len(runs), height=190 if figures else 300)
-        figures.append(Figure(_TITLES.get(name, name), [n for n in applies if applies[n]], spec))
+        figures.append(Figure(titles.get(name, name), [n for n in applies if applies[n]], spec))
     return figures
+
+
+def _with_rewards(names: Iterable[str]) -> dict[str, str]:
+    """The titles in their order, with the reward first and its parts after it."""
+    parts = [name for name in names if name.startswith(_EACH_REWARD)]
+    each = {name: f"Reward: {name.removeprefix(_EACH_REWARD)}" for name in parts}
+    return dict.fromkeys(["reward", "eval_reward"], "") | each | _REINFORCEMENT_TITLES | _TITLES
 
 
 def _value_encoding(name: str, drawn: list[Series]) -> Spec:

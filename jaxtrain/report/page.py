@@ -55,6 +55,7 @@ def render(runs: list[Run]) -> str:
         summary=tables.from_rows([tables.summary_row(run) for run in runs]),
         scores=tables.scores(runs),
         goodput=tables.from_rows([tables.goodput_row(run) for run in runs]),
+        phases=tables.from_rows([tables.phases_row(run) for run in runs]),
         charts=curves,
         maps=maps,
         shades=heat_maps.SHADES.values(),

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import yaml
@@ -16,12 +16,21 @@ import yaml
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import explain_os_errors, user_path
 from jaxtrain.monitor.goodput import read_goodput
-from jaxtrain.monitor.metrics import SAMPLES, iter_rows
+from jaxtrain.monitor.metrics import ROLLOUTS, SAMPLES, iter_rows
+from jaxtrain.report.rollouts import Group, read_rollouts
 from jaxtrain.training.pipeline.plan import Plan
+
+T = TypeVar("T")
 
 # Sums of values up to this size stay finite. Larger ones count as not finite.
 _LARGEST = 1e300
-_MAX_SAMPLES = 48
+_MAX_SAMPLES, _MAX_ROLLOUTS = 48, 12
+PHASES = {
+    "sampling_seconds": "Sampling",
+    "reward_seconds": "Waiting for rewards",
+    "training_seconds": "Training",
+}
+"""The metrics that divide the time of a step with rollouts, and their headings."""
 
 
 class Series(NamedTuple):
@@ -65,6 +74,8 @@ class Run:
     """The pipeline plan, or why it cannot be read. None if the run has no pipeline."""
     samples: dict[int, list[tuple[str, str]]] = field(default_factory=dict)
     """The prompts with their completions at evenly spaced steps, the latest first."""
+    rollouts: dict[int, list[Group]] = field(default_factory=dict)
+    """The same for GRPO's groups of completions."""
 
     def series(self, metric: str, after: int = -1) -> Series:
         """The values after a step. It is empty if the run has no such metric."""
@@ -83,7 +94,8 @@ def read_runs(folders: Sequence[str]) -> list[Run]:
                 *_metrics(path),
                 *read_goodput(path / "goodput.jsonl"),
                 _plan(path / "pipeline.json"),
-                _samples(path / SAMPLES),
+                _spaced(_samples(path / SAMPLES), _MAX_SAMPLES),
+                _spaced(read_rollouts(path / ROLLOUTS), _MAX_ROLLOUTS),
             )
             for whole, path in paths.items()
         ]
@@ -145,8 +157,12 @@ def _samples(path: Path) -> dict[int, list[tuple[str, str]]]:
     for row in iter_rows(path):
         with suppress(KeyError, TypeError):
             found[row["step"]] = [(str(s["prompt"]), str(s["completion"])) for s in row["samples"]]
+    return found
+
+
+def _spaced(found: dict[int, T], most: int) -> dict[int, T]:
     steps = sorted(found, reverse=True)
-    return {step: found[step] for step in steps[:: math.ceil(len(steps) / _MAX_SAMPLES) or 1]}
+    return {step: found[step] for step in steps[:: math.ceil(len(steps) / most) or 1]}
 
 
 def _flatten(tree: Mapping[str, object], prefix: str = "") -> dict[str, object]:

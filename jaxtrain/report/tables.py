@@ -16,8 +16,8 @@ from jaxtrain.core.activity import (
 )
 from jaxtrain.monitor.display import duration
 from jaxtrain.monitor.goodput import LOST
-from jaxtrain.monitor.metrics import TASK_PREFIX
-from jaxtrain.report.runs import Run
+from jaxtrain.monitor.metrics import TASK_PREFIX, is_reinforcement
+from jaxtrain.report.runs import PHASES, Run
 
 Table = dict[str, list[str]]
 """For each heading, a cell for each run."""
@@ -70,19 +70,27 @@ def summary_row(run: Run) -> dict[str, str | None]:
         values = finite(name, after=1)
         return _number(float(np.median(values)), form) if values.size else None
 
+    def best(name: str, sign: int) -> str | None:
+        if not finite(name).size:
+            return None
+        steps, values = metrics[name]
+        at = np.nanargmax(sign * values)
+        return f"{_number(values[at], '.4f')} at {steps[at]:,.0f}"
+
     step = int(max((series.steps[-1] for series in metrics.values()), default=0))
     planned = run.config.get("train.steps")
-    best = None
-    if finite("eval_loss").size:
-        steps, losses = metrics["eval_loss"]
-        best = f"{_number(np.nanmin(losses), '.4f')} at {steps[np.nanargmin(losses)]:,.0f}"
+    is_rewarded = is_reinforcement(metrics)
     in_steps = duration(finite("step_seconds").sum())
     skipped = np.count_nonzero(finite("skipped"))
     return {
         "Steps": f"{step:,} of {planned:,}" if isinstance(planned, int) else f"{step:,}",
-        "Last loss": last("loss", ".4f"),
+        "Last reward": last("reward", ".4f") if is_rewarded else None,
+        "Last eval reward": last("eval_reward", ".4f") if is_rewarded else None,
+        "Best eval reward": best("eval_reward", 1) if is_rewarded else None,
+        "Last loss": None if is_rewarded else last("loss", ".4f"),
         "Last eval loss": last("eval_loss", ".4f"),
-        "Best eval loss": best,
+        "Best eval loss": best("eval_loss", -1),
+        "Last eval accuracy": last("eval_accuracy", ".4f"),
         "Tokens": last("tokens", ",.0f"),
         "Median tokens/s": median("tokens_per_second", ",.0f"),
         "Median MFU": median("mfu", ".1%"),
@@ -113,6 +121,17 @@ def goodput_row(run: Run) -> dict[str, str | None]:
     if not run.seconds[CHECKING]:
         cells[CHECKING.capitalize()] = ""
     return {heading: cell if total else None for heading, cell in cells.items()}
+
+
+def phases_row(run: Run) -> dict[str, str | None]:
+    """The time of the steps with rollouts, by phase. Step 1 is left out, as it compiles."""
+    values = {heading: run.series(name, after=1).values for name, heading in PHASES.items()}
+    seconds = {heading: np.abs(each[np.isfinite(each)]).sum() for heading, each in values.items()}
+    total = sum(seconds.values()) if "sampling_seconds" in run.metrics else 0
+    return {
+        heading: f"{duration(spent)} ({spent / total:.0%})" if total and spent else None
+        for heading, spent in seconds.items()
+    }
 
 
 def _number(value: float, form: str) -> str:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from jaxtrain.core.errors import DoesNotFit, RunError, Stopped, UserError, sugge
 from jaxtrain.core.files import explain_os_errors, is_foreign, local_folder
 from jaxtrain.core.types import Json
 from jaxtrain.data.streams.stream import Stream
-from jaxtrain.monitor.metrics import iter_rows
+from jaxtrain.monitor.metrics import is_reinforcement, iter_rows
 from jaxtrain.parallel.hosts import from_primary, gather, is_primary
 from jaxtrain.parallel.mesh import has_bfloat16
 from jaxtrain.report.page import MARK, write_report
@@ -60,7 +61,7 @@ def run_sweep(
     sweep: Sweep,
     sources: dict[str, Sources],
     metric: str | None,
-    mode: Literal["min", "max"],
+    mode: Literal["min", "max"] | None,
     is_guest: bool = False,
 ) -> SweepResult:
     """Trains every variant to its last step, and writes the report. All processes call it.
@@ -82,7 +83,7 @@ def run_sweep(
         raise UserError(f"no variant has trained; in the first, {rows[0]['error']}")
 
     known = {name for row in rows for name in row["metrics"]}
-    metric = metric or ("eval_loss" if "eval_loss" in known else "loss")
+    metric, mode = _order(known, metric, mode)
     rows.sort(key=partial(_rank, metric, mode))
     from_primary(lambda: _compare([row["folder"] for row in rows if row["metrics"]], report))
     if metric not in known and any(row["status"] == "finished" for row in rows):
@@ -143,6 +144,17 @@ def _last_values(folder: RunFolder) -> Json:
     """The last value of each metric that is a number. It is None if it was not finite."""
     items = (item for row in iter_rows(folder.metrics) for item in row.items())
     return {name: value for name, value in items if isinstance(value, int | float | None)}
+
+
+def _order(
+    known: set[str], metric: str | None, mode: Literal["min", "max"] | None
+) -> tuple[str, Literal["min", "max"]]:
+    """The metric to sort by and its better end: the lowest loss or, under GRPO, the most reward."""
+    is_rewarded = is_reinforcement(known)
+    goal = "reward" if is_rewarded else "loss"
+    metric = metric or (f"eval_{goal}" if f"eval_{goal}" in known else goal)
+    is_reward = is_rewarded and re.fullmatch(r"(eval_(average_)?)?reward(s/.*)?", metric)
+    return metric, mode or ("max" if is_reward else "min")
 
 
 def _rank(metric: str, mode: str, row: Json) -> tuple[bool, float]:

@@ -5,15 +5,23 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxtrain.core.errors import UserError, either
+from jaxtrain.core.types import Json
 from jaxtrain.data.example_types import Message
 
-ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "completion", "target")
+ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "completion", "output", "target")
 """Where the reference is looked for, in this order."""
 
 Completions = Sequence[str | list[Message]]
 
 _THINKING = r"<think>(?:(?!</?think>).)*</think>(?!.*</?think>).*\S.*"
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+# A number is an answer of GSM8K's form whatever words follow it, but 2x and 2 + 3 are not 2.
+_HASHED = re.compile(
+    r"####\s*(\$?-?\d+(?:,\d{3})*(?:\.\d+)?)(?=[.,;!]?[ \t]*(?:$|[^\W\d_]{2})|[.,;!] +[^\W\d_])",
+    re.MULTILINE,
+)
+_HEADING = re.compile(r"^#### \d\. +\S.*", re.MULTILINE)
+_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
 
 class AnswerReward:
@@ -32,7 +40,7 @@ class AnswerReward:
         """1 or 0 for each completion, and None where the record has no usable reference."""
         rows = zip(*(columns[name] for name in self._columns), strict=True)
         references = [_references(row) for row in rows]
-        scores = [*map(self.compare, map(reply_of, completions), references)]
+        scores = [*map(self.compare, _replies(completions, columns), references)]
         if log_metric := columns.get("log_metric"):
             for score in scores:
                 log_metric("no_reference", score is None)
@@ -69,8 +77,16 @@ class Format:
         except (re.error, TypeError) as error:
             raise UserError(f"its pattern is no regular expression: {error}") from None
 
-    def __call__(self, completions: Completions) -> list[float]:
-        return [float(bool(self._pattern.fullmatch(reply_of(c).strip()))) for c in completions]
+    def __call__(self, completions: Completions, **columns: Any) -> list[float]:
+        replies = _replies(completions, columns)
+        return [float(bool(self._pattern.fullmatch(reply.strip()))) for reply in replies]
+
+
+def _replies(completions: Completions, columns: Json) -> list[str]:
+    """The replies, each with the `<think>` that a chat template has written for the model."""
+    are_begun = columns.get("begins_thinking") or [False] * len(completions)
+    pairs = zip(map(reply_of, completions), are_begun, strict=True)
+    return [f"<think>{text}" if begun and "<think>" not in text else text for text, begun in pairs]
 
 
 def reply_of(completion: str | list[Message]) -> str:
@@ -93,13 +109,17 @@ def marked_answer(text: str) -> str | None:
         return marked_answer(tagged[-1]) or tagged[-1].strip()
     if (boxed := _last_boxed(text)) is not None:
         return boxed.strip()
-    return text.rpartition("####")[2].strip().partition("\n")[0].strip() if "####" in text else None
+    _, hashes, rest = text.rpartition("####")
+    if hashes and "\n" not in rest.strip():  # Before the last line, it may begin a heading.
+        return number[1] if (number := _HASHED.match(hashes + rest)) else rest.strip()
+    return next(reversed(_HASHED.findall(_HEADING.sub("", text))), None)
 
 
 def final_answer(text: str) -> str:
     """The marked answer or, where there is none, all that follows the reasoning."""
-    answer = marked_answer(text := after_thinking(text))
-    return text.strip() if answer is None else answer
+    marked = marked_answer(text := after_thinking(text))
+    answer = text.strip() if marked is None else marked
+    return answer.replace(",", "") if _THOUSANDS.fullmatch(answer) else answer
 
 
 def _last_boxed(text: str) -> str | None:

@@ -1,11 +1,11 @@
 """An entry of `grpo.rewards`."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from jaxtrain.core.errors import suggest
-from jaxtrain.core.section import Positive, Section, Text
+from jaxtrain.core.section import Section, Text
 from jaxtrain.core.types import Json
 from jaxtrain.core.user_code import is_import_path
 
@@ -31,8 +31,8 @@ class RewardConfig(Section):
     weight: float = 1.0
     """What its scores are multiplied by in the sum. With 0 they are only reported."""
     args: Json | None = None
-    """Keyword arguments for the function, or for the class or factory that makes it."""
-    timeout: Positive = 120.0
+    """Keyword arguments for the function, or for what makes it. For a model, overrides."""
+    timeout: Annotated[float, Field(gt=0, le=10**6)] = 120.0
     """The seconds that one call of the function may take."""
 
     @model_validator(mode="before")
@@ -50,7 +50,8 @@ class RewardConfig(Section):
                 "a reward of your own is named as file.py:function, and a reward model as "
                 f"{{model: NAME}}; no bundled one is called {self.name!r:.80}: {hint}"
             )
-        if not self.path and (key := self.first_set("args", "timeout")):
+        unused = ("timeout",) if self.model else ("args", "timeout")
+        if not self.path and (key := self.first_set(*unused)):
             raise ValueError(f"{key} is for a function, and not for {self.source}; remove it")
         return self
 

@@ -1,7 +1,6 @@
 """Finds which completions a reward fails on, reports them, and stops a run in which that lasts."""
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from jaxtrain.training.rl.reward_function import Outcome
 log = logging.getLogger(__name__)
 
 _PATIENCE = 4
-"""In timeouts. When no call has succeeded for so long, the rest of a batch is not tried."""
+"""In timeouts. When calls have failed for so long on end, the rest of a batch is not tried."""
 _SHARE, _BATCHES = 0.1, 5
 """The run stops if a reward fails on more than this share of so many batches in a row."""
 _SHOWN = 3
@@ -49,33 +48,36 @@ def groups_of(episodes: Sequence[Episode]) -> list[list[int]]:
 
 
 def isolate(
-    whole: Outcome, groups: list[list[int]], retry: Callable[[list[int]], Outcome], timeout: float
-) -> Column:
-    """The batch's scores. After a failure each group is tried, and then each of its completions.
+    column: Column,
+    whole: Outcome,
+    groups: list[list[int]],
+    retry: Callable[[list[int]], Outcome],
+    timeout: float,
+) -> None:
+    """Fills in a column. After a failure each group is tried, and then each of its completions.
 
     Groups come first, as a reward may compare a group's completions with one another.
     """
-    rows = [row for group in groups for row in group]
-    column = Column([None] * len(rows), retried=whole.error)
     if whole.error is None:
-        column.add(rows, whole)
-        return column
-    last_error, last_success = whole.error, time.monotonic()
+        column.add([row for group in groups for row in group], whole)
+        return
+    column.retried = last_error = whole.error
+    wasted = 0.0
 
     def failing(parts: list[list[int]]) -> Iterator[tuple[list[int], str]]:
-        nonlocal last_error, last_success
+        nonlocal last_error, wasted
         for part in parts:
-            if time.monotonic() - last_success > _PATIENCE * timeout:
-                yield part, last_error
+            if wasted >= _PATIENCE * timeout:
+                yield part, f"it was not tried alone, after other calls failed so: {last_error}"
             elif (outcome := retry(part)).error is None:
                 column.add(part, outcome)
-                last_success = time.monotonic()
+                wasted = 0.0
             else:
+                wasted += outcome.seconds
                 yield part, (last_error := outcome.error)
 
     alone = [[row] for group, _ in failing(groups) for row in group]
     column.errors = {part[0]: error for part, error in failing(alone)}
-    return column
 
 
 class FailureWatch:
@@ -103,7 +105,7 @@ class FailureWatch:
                     f"correct it, and the same command goes on from the last checkpoint. {cases[0]}"
                 )
             if cases:
-                log.warning("%s, which are left out. %s", failed, printable("\n".join(cases)))
+                log.warning("%s, which it leaves unscored. %s", failed, printable("\n".join(cases)))
             elif column.retried:
                 text = "the reward %s failed on a whole batch, and then scored it in parts: %s"
                 log.warning(text, name, printable(column.retried))
@@ -112,7 +114,7 @@ class FailureWatch:
         if self._unscored_batches >= _BATCHES:
             raise UserError(
                 f"grpo.rewards gave None for every completion of {_BATCHES} batches, so there is "
-                f"nothing to learn from; check the rewards and the data's answers. "
+                "nothing to learn from; check the rewards and the data's answers. "
                 + _cases(episodes, {0: "None"})[0]
             )
 

@@ -14,7 +14,7 @@ from jaxtrain.core.types import Json
 from jaxtrain.core.user_code import describe, explained, takes
 
 _SAMPLED = ("prompts", "completions", "completion_ids")
-_OFFERED = (*_SAMPLED, "trainer_state", "log_metric", "log_extra")
+_OFFERED = (*_SAMPLED, "begins_thinking", "trainer_state", "log_metric", "log_extra")
 
 
 @dataclass
@@ -44,6 +44,8 @@ class Outcome:
     """What the function gave to `log_metric`."""
     extras: dict[str, list[str]] = field(default_factory=dict)
     """What it gave to `log_extra`."""
+    seconds: float = 0.0
+    """The time of the call, without that of starting its process."""
 
     def log_metric(self, name: str, value: float) -> None:
         self.metrics.append((str(name), float(value)))

@@ -12,8 +12,10 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
@@ -27,7 +29,7 @@ KEY = "grpo.rewards"
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
 _IMPORT_SECONDS = 1800
 """The time for importing the rewards, in which they may download and load models."""
-_GRACE = 1.25
+_GRACE_SECONDS = 5
 """An async function is cancelled at its timeout. Only one that blocks costs the process."""
 
 
@@ -71,13 +73,15 @@ class Worker:
         if self._process is None:
             self.start()
         seconds = max(self._timeouts[index] for index in indices)
-        limit = seconds * _GRACE if self.is_async[indices[0]] else seconds
+        limit = seconds + _GRACE_SECONDS if self.is_async[indices[0]] else seconds
+        began = time.monotonic()
         try:
-            return list(self._ask((indices, call, limit), limit))
+            outcomes = self._ask((indices, call, limit), limit)
         except TimeoutError:
-            return [Outcome(error=timed_out(seconds)) for _ in indices]
-        except ChildProcessError as error:
-            return [Outcome(error=str(error)) for _ in indices]
+            outcomes = [Outcome(error=timed_out(seconds)) for _ in indices]
+        except ChildProcessError as error:  # It counts as a timeout, for a restart is slow too.
+            return [Outcome(error=str(error), seconds=seconds) for _ in indices]
+        return [replace(outcome, seconds=time.monotonic() - began) for outcome in outcomes]
 
     def close(self) -> None:
         """Ends the process at once. Any thread may call it."""
@@ -87,7 +91,7 @@ class Worker:
     def _ask(self, request: object, seconds: float) -> Any:
         try:
             self._connection.send(request)
-            if self._connection.poll(min(seconds, _LONGEST_WAIT)):
+            if self._connection.poll(seconds):
                 return self._connection.recv()
         except (EOFError, OSError):
             code = self._stop()
@@ -105,10 +109,6 @@ class Worker:
         with process, suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         return process.returncode
-
-
-_LONGEST_WAIT = 2e6
-"""In seconds. `poll` takes no more."""
 
 
 def _pickled(entry: RewardConfig) -> bytes | None:
@@ -147,7 +147,7 @@ def serve() -> None:
         while True:
             indices, call, limit = connection.recv()
             # If the run is killed while C code here holds the interpreter, nothing else ends this.
-            faulthandler.dump_traceback_later(min(2 * limit + 60, _LONGEST_WAIT), exit=True)
+            faulthandler.dump_traceback_later(2 * limit + 60, exit=True)
             if functions[indices[0]].is_async:
                 calls = [functions[i].run_async(call, entries[i][0].timeout) for i in indices]
                 outcomes = runner.run(_gathered(calls))

@@ -1,14 +1,13 @@
 """Scores episodes with the entries of `grpo.rewards`, and gives every process the same scores."""
 
 import re
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,8 +22,12 @@ from jaxtrain.training.rl.reward_failures import Column, FailureWatch, groups_of
 from jaxtrain.training.rl.reward_function import Call, Outcome, as_scores
 from jaxtrain.training.rl.reward_worker import Worker
 
-RewardModel = Callable[..., Sequence[float | None] | np.ndarray]
-"""A function with TRL's signature that all processes call together."""
+T = TypeVar("T")
+RewardModel = Callable[..., Sequence[float | Exception | None]]
+"""A function with TRL's signature that all processes call together.
+
+It gives an exception in place of a score that it fails on.
+"""
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,6 @@ class Scores:
     """The weighted sum. It is NaN where a reward with a weight failed, or none gave a score."""
     failed: np.ndarray
     """Whether any reward failed on the episode."""
-    seconds: float
-    """The time that the rewards took, whether or not the run waited for it."""
     logged: dict[str, float]
     """The means of what the functions gave to `log_metric`."""
     extras: dict[str, list[str | None]]
@@ -68,7 +69,7 @@ class Rewards:
         columns: Collection[str] = (),
         *,
         has_environment: bool = False,
-        open_model: Callable[[str], RewardModel] | None = None,
+        open_model: Callable[[RewardConfig], RewardModel] | None = None,
         steps: int = 0,
         steps_per_epoch: float | None = None,
     ) -> None:
@@ -88,9 +89,9 @@ class Rewards:
             on_failure.callback(self.close)
             from_primary(self._start)
             self._models = {
-                name: open_model(entry.model)  # type: ignore[misc]
+                name: open_model(entry)
                 for name, entry in self._entries.items()
-                if entry.model
+                if entry.model and open_model
             }
             on_failure.pop_all()
 
@@ -98,13 +99,14 @@ class Rewards:
         """Begins to score. `step` counts the steps so far. A group's episodes lie together."""
         episodes, call = [*episodes], self._call(episodes, step)
         started = self._background.submit(self._run, episodes, call) if is_primary() else None
-        began, columns = time.perf_counter(), {}
+        columns = {}
         for name, entry in self._entries.items():
             if entry.model:
-                columns[name] = _checked(self._models[name](**call.columns))
+                columns[name] = _checked(self._models[name](**call.columns), episodes)
             elif entry.name == ENVIRONMENT:
-                columns[name] = _checked([episode.reward for episode in episodes])
-        finish = partial(self._finish, episodes, started, columns, time.perf_counter() - began)
+                columns[name] = _checked([episode.reward for episode in episodes], episodes)
+                columns[name].errors |= {r: e.failure for r, e in enumerate(episodes) if e.failure}
+        finish = partial(self._finish, episodes, started, columns)
         return Pending(cache(lambda: self._scores(from_primary(finish))))
 
     def close(self) -> None:
@@ -126,39 +128,40 @@ class Rewards:
         ]
         columns["completions"] = [episode.completion for episode in episodes]
         columns["completion_ids"] = [[*episode.ids] for episode in episodes]
+        columns["begins_thinking"] = [episode.begins_thinking for episode in episodes]
         epoch = step / self._steps_per_epoch if self._steps_per_epoch else None
         return Call(columns, {"global_step": step, "max_steps": self._steps, "epoch": epoch})
 
-    def _run(self, episodes: list[Episode], call: Call) -> tuple[dict[str, Column], float]:
-        """The functions' results, and their time. Plain ones go in turn, and async ones at once."""
-        began, worker, columns = time.perf_counter(), self._worker, {}
+    def _run(self, episodes: list[Episode], call: Call) -> dict[str, Column]:
+        """The functions' results. Plain ones go in turn, and async ones at once."""
+        worker = self._worker
+        columns = {name: Column([None] * len(episodes)) for name in self._functions}
+        played = ([r for r in rows if episodes[r].failure is None] for rows in groups_of(episodes))
+        groups = [*filter(None, played)]
+        whole = call.of([row for group in groups for row in group])
         plain = [[index] for index, is_async in enumerate(worker.is_async) if not is_async]
         awaited = [index for index, is_async in enumerate(worker.is_async) if is_async]
 
         def retry(index: int, rows: list[int]) -> Outcome:
             return worker.run([index], call.of(rows))[0]
 
-        for indices in filter(None, [*plain, awaited] if episodes else []):
-            for index, outcome in zip(indices, worker.run(indices, call), strict=True):
+        for indices in filter(None, [*plain, awaited] if groups else []):
+            for index, outcome in zip(indices, worker.run(indices, whole), strict=True):
                 name = self._functions[index]
                 timeout = self._entries[name].timeout
-                columns[name] = isolate(
-                    outcome, groups_of(episodes), partial(retry, index), timeout
-                )
-        return columns, time.perf_counter() - began
+                isolate(columns[name], outcome, groups, partial(retry, index), timeout)
+        return columns
 
     def _finish(
         self,
         episodes: list[Episode],
-        started: Future[tuple[dict[str, Column], float]] | None,
+        started: Future[dict[str, Column]] | None,
         at_hand: dict[str, Column],
-        seconds: float,
     ) -> Json:
         """The primary's part of `Pending.result`."""
         assert started
-        _awaited(started)
-        computed, background_seconds = started.result()
-        columns = {name: (at_hand | computed).get(name, Column([])) for name in self.names}
+        computed = _awaited(started)
+        columns = {name: (at_hand | computed)[name] for name in self.names}
         if episodes:
             self._watch.check(episodes, columns)
         logged, extras = defaultdict(list), {}
@@ -169,7 +172,6 @@ class Rewards:
         return {
             "scores": [column.scores for column in columns.values()],
             "failed": [[*column.errors] for column in columns.values()],
-            "seconds": seconds + background_seconds,
             "logged": {name: sum(values) / len(values) for name, values in logged.items()},
             "extras": extras,
         }
@@ -184,26 +186,27 @@ class Rewards:
         total = np.nansum(weights[:, None] * each, axis=0)
         total[failed[counts].any(axis=0) | np.isnan(each[counts]).all(axis=0)] = np.nan
         by_name = dict(zip(self.names, each, strict=True))
-        return Scores(
-            by_name, total, failed.any(0), sent["seconds"], sent["logged"], sent["extras"]
-        )
+        return Scores(by_name, total, failed.any(0), sent["logged"], sent["extras"])
 
 
-def _awaited(work: Future) -> None:  # type: ignore[type-arg]
+def _awaited(work: Future[T]) -> T:
     """Waits, and tells the watchdog that this is no hang: the rewards have their own timeouts."""
     while not wait([work], timeout=0.1).done:
         activity.beat()
-    work.result()
+    return work.result()
 
 
-def _checked(values: Sequence[float | None] | np.ndarray) -> Column:
+def _checked(values: Sequence[float | Exception | None], episodes: list[Episode]) -> Column:
     """The scores of a model or an environment, of which each may be faulty."""
-    column = Column([None] * len(values))
-    for row, value in enumerate(values):
-        try:
-            (column.scores[row],) = as_scores([value], 1)
-        except UserError as error:
-            column.errors[row] = str(error)
+    column = Column([None] * len(episodes))
+    for row, (value, episode) in enumerate(zip(values, episodes, strict=True)):
+        if isinstance(value, Exception):
+            column.errors[row] = str(value)
+        elif episode.failure is None:
+            try:
+                (column.scores[row],) = as_scores([value], 1)
+            except UserError as error:
+                column.errors[row] = str(error)
     return column
 
 

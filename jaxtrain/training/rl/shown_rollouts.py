@@ -11,7 +11,7 @@ from jaxtrain.training.rl.reward_failures import as_text, groups_of, shortened
 from jaxtrain.training.rl.rewards import Scores
 
 _GROUPS, _COMPLETIONS = 2, 4
-_LONGEST = 4000
+_LONGEST, _GLIMPSE = 4000, 160
 """In characters. A longer text keeps its start and its end."""
 
 
@@ -30,6 +30,16 @@ def rollouts_row(step: int, episodes: Sequence[Episode], scores: Scores) -> Row:
             }
         )
     return {"step": step, "groups": groups}
+
+
+def glimpse(row: Row) -> str:
+    """The best and the worst completion of a row's first group, for the terminal."""
+    group = row["groups"][0]
+    lines = [f"At step {row['step']}: {shortened(group['prompt'], _GLIMPSE)!r}"]
+    for shown in (group["completions"][0], group["completions"][-1]):
+        reward = "unscored" if shown["reward"] is None else f"reward {shown['reward']:.4g}"
+        lines.append(f"  {reward}: {shortened(shown['text'], _GLIMPSE)!r}")
+    return "\n".join(lines)
 
 
 def _shown(episode: Episode, scores: Scores, row: int) -> Row:

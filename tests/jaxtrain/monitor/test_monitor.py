@@ -76,3 +76,15 @@ def test_peak_rates_tell_variants_apart():
     assert peak_tflops("NVIDIA GB200", "bfloat16") == 2500
     for other in ("cpu", "NVIDIA RTX A1000", "NVIDIA RTX A1000 6GB Laptop GPU", "NVIDIA H20"):
         assert peak_tflops(other, "float32") is None
+
+
+def test_the_reward_is_the_headline_of_grpo_and_of_no_other_objective(capsys, monkeypatch):
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    shared = {"reward": 0.25, "entropy": 1.5, "kl": 0.1}
+    show_steps(**shared)
+    assert "  loss 2.0000  4,096 tokens/s" in capsys.readouterr().err
+    show_steps(**shared, reward_failures=0, no_signal=0.5, completion_tokens=31.6, truncated=0.25)
+    assert capsys.readouterr().err.splitlines()[1] == (
+        "step    3/4000  reward 0.2500  length 32  entropy 1.50  no signal 50%  cut off 25%  "
+        "1 s/step  1:06:37 left"
+    )

@@ -446,3 +446,31 @@ def test_the_command_prints_the_path_and_needs_no_jax():
         text=True,
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "b.html\n", "")
+
+
+def test_a_grpo_run_leads_with_its_rewards_and_shows_completions_as_text():
+    shared = {"loss": lambda s: 0.0, "reward": lambda s: s / 10, "entropy": lambda s: 1.0}
+    own = {"reward_failures": 0, "no_signal": 0.5, "rewards/<i>": 1, "sampling_seconds": 30}
+    own |= {"reward_seconds": 10, "training_seconds": 20}
+    rows = [row | own for row in steps(3, **shared)]
+    rows += [{"step": 2, "eval_reward": 0.75}, {"step": 3, "eval_reward": 0.5}]
+    folder, text = make_run("a", rows), "</pre><img src=x>"
+    shown = {"text": text, "tokens": 7, "truncated": True, "reward": 0.5}
+    shown |= {"rewards": {text: None}, "extras": {"why": text}}
+    groups = [[{"prompt": text, "completions": [shown]}], [{"prompt": "", "completions": [3]}]]
+    (folder / "samples").mkdir()
+    lines = (json.dumps({"step": at, "groups": each}) for at, each in enumerate(groups, 1))
+    (folder / "samples/rollouts.jsonl").write_text("\n".join(lines))
+    page = Page(folder)
+    assert page.titles()[:3] == ["Reward", "Reward: <i>", "Share of groups with no signal"]
+    assert "○ eval_reward" in page.caption("Reward")
+    wanted = {"Last reward": "0.3000", "Best eval reward": "0.7500 at 2"}
+    assert page.summary().items() >= wanted.items() and "Last loss" not in page.summary()
+    assert page.table("phases")[1][1:] == ["0:01:00 (50%)", "0:00:20 (17%)", "0:00:40 (33%)"]
+    (details,) = page.root.findall(".//section[@id='rollouts']/details")
+    parts = [part.strip() for part in details.itertext() if part.strip()]
+    notes = [f"{text} unscored", "7 tokens, cut off", f"why: {text}"]
+    assert parts == ["Step 1", text, "0.5", *notes, text] and page.root.find(".//img") is None
+
+    other = Page(make_run("b", steps(3, **shared)))
+    assert other.titles() == ["Loss", "reward", "entropy"] and "Last loss" in other.summary()
