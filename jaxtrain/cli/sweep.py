@@ -17,11 +17,13 @@ def sweep(
     ],
     overrides: Overrides = None,
     metric: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Sort by this. By default eval_loss.")
+        str | None,
+        typer.Option(metavar="NAME", help="Sort by this. By default eval_loss, or eval_reward."),
     ] = None,
     mode: Annotated[
-        Literal["min", "max"], typer.Option(help="Whether the lowest or the highest is best.")
-    ] = "min",
+        Literal["min", "max"] | None,
+        typer.Option(help="Which end is best. By default min, and max for a reward."),
+    ] = None,
     as_json: AsJson = False,
     cpu_devices: CpuDevices = None,
 ) -> None:
