@@ -9,10 +9,13 @@ from jaxtrain.config import Config
 from jaxtrain.core.batch import Batch
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.loader import load_batches
+from jaxtrain.data.prompts.corpus import PromptCorpus
 from jaxtrain.data.streams.feed import Feed, InData
 from jaxtrain.data.user_source import Dataset
 from jaxtrain.run.model_checks import id_check, with_checked_ids
+from jaxtrain.run.rl_batches import made_up_rollouts
 from jaxtrain.run.sources import Streamed, abstract_batch
+from jaxtrain.training.rl.deferred import to_devices
 from jaxtrain.training.step import Step
 
 
@@ -35,8 +38,13 @@ def training_batches(
 
 
 def first_batch(config: Config, corpus: Corpus | Dataset, step: Step) -> Batch:
-    """A new run's first batch. A stream is put back, and closed. All processes call it."""
+    """A new run's first batch, or made-up rollouts. A stream is put back. All processes call it."""
     examples, in_data = range(config.train.batch_size), np.asarray
+    if config.grpo and isinstance(corpus, PromptCorpus):
+        problems = corpus.problems(config.run.seed)(np.array(examples))
+        return to_devices(
+            made_up_rollouts(config, problems, corpus.vocab_size), step.batch_sharding
+        )
     if not isinstance(corpus, Streamed):
         ((_, batch),) = training_batches(config, corpus, step, examples, in_data, None)
         return batch

@@ -1,6 +1,7 @@
 """What a run does about silent data corruption: it records it, names the host and goes back."""
 
 import logging
+import math
 import os
 import shlex
 import subprocess
@@ -17,6 +18,7 @@ from jaxtrain.core.types import Json
 from jaxtrain.parallel.hosts import from_primary, gather, host_name, is_primary
 from jaxtrain.run.history import History
 from jaxtrain.training.corruption import Corruption, Finding
+from jaxtrain.training.divergence import SPIKE_SIGMAS
 from jaxtrain.training.loop import Hook
 
 log = logging.getLogger(__name__)
@@ -39,7 +41,8 @@ def corruption_checks(
             history.write()  # Retention is about to forget the checkpoint that it stands for.
         return []
     ledger = RunLedger(history, checkpoints)
-    return [Corruption(None if every == "auto" else every, last, may_save, ledger)]
+    sigmas = math.inf if config.grpo else SPIKE_SIGMAS  # Its loss is noise around 0.
+    return [Corruption(None if every == "auto" else every, last, may_save, ledger, sigmas)]
 
 
 class RunLedger:

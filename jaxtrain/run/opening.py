@@ -19,6 +19,7 @@ from jaxtrain.config.schema import amend
 from jaxtrain.config.tree import Tree
 from jaxtrain.core.errors import RolledBack, Stopped, UserError
 from jaxtrain.data.corpus import Corpus
+from jaxtrain.data.prompts.corpus import PromptCorpus
 from jaxtrain.data.streams.feed import Feed
 from jaxtrain.data.user_source import Dataset
 from jaxtrain.monitor.compilation import track_compilation
@@ -36,6 +37,8 @@ from jaxtrain.run.moving import bring_local_levels, check_store, former_folder, 
 from jaxtrain.run.planned import early_layout, lay_out
 from jaxtrain.run.rates import check_cooldown, with_cooldown, with_warmup
 from jaxtrain.run.resuming import check_finished, check_resume, note_changes
+from jaxtrain.run.rl import Reinforcement
+from jaxtrain.run.rl_batches import steps_per_batch
 from jaxtrain.run.run import Run
 from jaxtrain.run.run_dir import Record, RunFolder
 from jaxtrain.run.samples import check_sample
@@ -114,7 +117,8 @@ def open_run_as(config: Config, data: object, eval_data: object, is_guest: bool)
         layout, mesh, calls = early or lay_out(config)
         hosts.check_same("data", [corpus.digest, corpus.eval_digest])
         metric = best.metric if (best := config.checkpoint.keep_best) else ""
-        if metric.startswith("eval_") and not corpus.eval:
+        held_out = corpus.held_out_problems if isinstance(corpus, PromptCorpus) else corpus.eval
+        if metric.startswith("eval_") and not held_out:
             raise UserError(f"checkpoint.keep_best needs held-out data for {metric}; set data.eval")
 
         stack.enter_context(explain_memory_errors(_TO_SAVE_MEMORY))
@@ -150,14 +154,17 @@ def open_run_as(config: Config, data: object, eval_data: object, is_guest: bool)
         resolved = amend(layout.model_copy(update=derived), train=train)
         resolved = with_cooldown(resolved, record)
         resolved = with_checked_backends(resolved, mesh)
-        feed = None
+        feed = rl = None
         if stream:
             place = start.progress.step, examples, history.in_data
             feed = stack.enter_context(closing(Feed(stream, *place, start.source_state())))
+        if config.grpo and isinstance(corpus, PromptCorpus):
+            rl = Reinforcement(resolved, mesh, corpus, folder, start.pending_rollouts())
+            stack.callback(rl.close)
         parts = (corpus, folder, history, start, checkpoints, signals, goodput_tracker, examples)
         final_checks: list[Callable[[], None]] = []
         try:
-            yield Run(resolved, mesh, start.progress, *parts, feed, final_checks)
+            yield Run(resolved, mesh, start.progress, *parts, feed, rl, final_checks)
         except (RolledBack, Stopped) as end:
             checkpoints.finish()
             # The next attempt may be in this process, which would forget that it was asked to stop.
@@ -229,13 +236,16 @@ def _remaining(
     config: Config, epoch_size: int, skipped: int, progress: Progress
 ) -> tuple[int, range]:
     """The run's last step, and the examples from here to there."""
-    train = config.train
+    train, updates = config.train, steps_per_batch(config)
+    done = progress.step // updates
     if train.epochs is not None:
         end, key = max(1, round(train.epochs * epoch_size)), f"train.epochs={train.epochs:g}"
         # A rollback near the end may have skipped the padding of the last batch too.
         end = max(end - skipped, min(end, progress.examples))
     else:
-        end = progress.examples + ((train.steps or 0) - progress.step) * train.batch_size
+        left = (train.steps or 0) - progress.step
+        batches = math.ceil((progress.step + left) / updates) - done if left > 0 else left
+        end = progress.examples + batches * train.batch_size
         key = f"train.steps={train.steps}"
     if end < progress.examples:
         counted = ", which counts the steps of run.start_from too" if config.run.start_from else ""
@@ -244,7 +254,8 @@ def _remaining(
             "that, or set another run.dir"
         )
     examples = range(progress.examples, end)
-    if (steps := progress.step + math.ceil(len(examples) / train.batch_size)) >= 2**31:
+    last = (done + math.ceil(len(examples) / train.batch_size)) * updates
+    if (steps := train.steps or max(last, progress.step)) >= 2**31:
         raise UserError(f"{key} makes {steps:,} steps, more than 32 bits can count; lower it")
     return steps, examples
 

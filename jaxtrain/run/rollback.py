@@ -11,6 +11,7 @@ from jaxtrain.config import Config
 from jaxtrain.core.errors import RolledBack, RunError, UserError
 from jaxtrain.parallel.hosts import is_primary
 from jaxtrain.run.history import History
+from jaxtrain.run.rl_batches import steps_per_batch
 from jaxtrain.training.divergence import RollbackConfig
 from jaxtrain.training.trend import Trend
 
@@ -78,7 +79,8 @@ class Rollback:
         # A run that had finished does not go back behind its last checkpoint.
         kept = (step for step in self.history.record["kept"] if step < first and step in steps)
         target = max(first - 1 - rules.margin, steps[0], *kept)
-        skipped = range(self._examples_at(target), self._examples_at(last))
+        end = last + -last % steps_per_batch(self.config)
+        skipped = range(self._examples_at(target), self._examples_at(end))
         self.history.roll_back(target, skipped, reason)
         resumed = max(step for step in steps if step <= target)
         raise RolledBack(
@@ -87,4 +89,6 @@ class Rollback:
         )
 
     def _examples_at(self, step: int) -> int:
-        return max(0, self.start.examples + (step - self.start.step) * self.config.train.batch_size)
+        updates = steps_per_batch(self.config)
+        batches = step // updates - self.start.step // updates
+        return max(0, self.start.examples + batches * self.config.train.batch_size)

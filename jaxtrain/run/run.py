@@ -41,6 +41,7 @@ from jaxtrain.run.model_checks import (
     with_checked_ids,
 )
 from jaxtrain.run.planned import check_fit, check_room
+from jaxtrain.run.rl import Reinforcement
 from jaxtrain.run.rollback import Rollback
 from jaxtrain.run.run_dir import RunFolder
 from jaxtrain.run.samples import RunWriter, WriteSamples, as_text
@@ -51,6 +52,7 @@ from jaxtrain.run.tasks.scoring import Tasks
 from jaxtrain.training.divergence import WINDOW, Divergence
 from jaxtrain.training.hooks import Evaluate, Log, Periodic, Profile, TrialEvaluation
 from jaxtrain.training.loop import Hook
+from jaxtrain.training.rl.deferred import Deferred, MakeBatches
 from jaxtrain.training.saving import Save, Signals
 from jaxtrain.training.state import TrainState
 from jaxtrain.training.step import Step
@@ -87,6 +89,7 @@ class Run:
     _examples: range
     _feed: Feed | None
     """The reader of the data, if that is a stream."""
+    _rl: Reinforcement | None
     _final_checks: list[Callable[[], None]]
     """Called once the last checkpoint is written. One that raises fails the run."""
 
@@ -114,7 +117,7 @@ class Run:
         size = vocab_size(config, corpus, step)
         check_vocabulary(config, corpus, size)
         if self._examples:
-            batch = abstract_batch(config, corpus, config.train.batch_size, step.batch_sharding)
+            batch = abstract_batch(config, corpus, config.train.sequences, step.batch_sharding)
             check_fit(config, step, batch)
         from_primary(lambda: self._keep_plan(step))
         together(step.reserve)
@@ -127,8 +130,13 @@ class Run:
             check_causality(step, state, corpus, config.data.seq_len, size)
         return state
 
-    def batches(self, step: Step) -> Iterator[tuple[int, Batch]]:
-        """The remaining batches, each as the examples consumed after it, and the sharded batch."""
+    def batches(self, step: Step) -> Iterator[tuple[int, Batch | Deferred]]:
+        """The remaining batches, each as the examples consumed after it, and the sharded batch.
+
+        Under `grpo` each is a stand-in, for which the last of `hooks` samples the real one.
+        """
+        if self._rl:
+            return self._rl.batches(step, self.progress.step, self._examples, self._history.in_data)
         place = self._examples, self._history.in_data, self._feed
         return training_batches(self.config, self._corpus, step, *place)
 
@@ -140,13 +148,17 @@ class Run:
         if config.profile:
             hooks.append(Profile(config.profile, self._folder.profile))
         hooks += self._guards(metrics)
-        if self._corpus.eval:
+        if self._rl:
+            check = self._checkpoints.retention.check_metric
+            hooks += self._rl.hooks(step, resumed, metrics, check)
+        elif self._corpus.eval:
             hooks += self._evaluations(step, metrics)
         hooks += [*self._scores(step, metrics), *self._samples(step)]
         has_accelerators = self.mesh.size > 1 and jax.default_backend() != "cpu"
         if config.faults.straggler_every and (has_accelerators or jax.process_count() > 1):
             hooks.append(Stragglers(config.faults.straggler_every))
-        return hooks + [self._own_hook(*each, step) for each in enumerate(config.train.hooks)]
+        hooks += [self._own_hook(*each, step) for each in enumerate(config.train.hooks)]
+        return [*hooks, MakeBatches(step.batch_sharding)] if self._rl else hooks
 
     def summary(self) -> str:
         """The last losses and scores on record, for the primary process to print."""
@@ -156,9 +168,10 @@ class Run:
             latest |= row
             skipped += row.get("skipped") is True
         scores = [key for key in latest if key.startswith(TASK_PREFIX)]
+        own = ("reward", "eval_reward") if self._rl else ("loss", "eval_loss", "eval_accuracy")
         losses = [
             f"{key} {'not finite' if latest[key] is None else format(latest[key], '.4f')}"
-            for key in ("loss", "eval_loss", "eval_accuracy", *scores)
+            for key in (*own, *scores)
             if key in latest
         ]
         where = f"{self._folder.path}: step {latest.get('step', self.progress.step)}"
@@ -259,8 +272,9 @@ class Run:
         divergence = Divergence(most, config.rollback, last, earlier, self._start.trend, give_up)
         self._final_checks.append(partial(give_up.check_result, divergence.trend))
         is_first = not self._start.is_resumed
+        sources = self._feed, self._rl.rollouts.arrays if self._rl else None
         save = Save(
-            self._checkpoints, last, divergence, self._signals, before_saving, is_first, self._feed
+            self._checkpoints, last, divergence, self._signals, before_saving, is_first, *sources
         )
         checks = corruption_checks(config, self._history, self._checkpoints, save.is_due)
         return [*checks, divergence, save]

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import ClassVar
 
 from flax import nnx
 from jax.sharding import Mesh
@@ -60,13 +61,14 @@ def check_sample(
 
 @dataclass
 class RunWriter:
-    """A run's one `Writer`. Between uses it keeps its programs, and none of the devices' memory."""
+    """A run's `Writer`. Between uses it keeps its programs, and none of the devices' memory."""
 
     config: Config
     mesh: Mesh
     tokenizer: Tokenizer
     folder: RunFolder
     _writer: Writer | None = None
+    kind: ClassVar[type[Writer]] = Writer
 
     @contextmanager
     def of(self, module: nnx.Module) -> Iterator[Writer]:
@@ -75,7 +77,7 @@ class RunWriter:
         else:
             assets = Repository(str(self.folder.assets))
             stops = from_primary(lambda: [*stop_ids(assets, self.tokenizer)])
-            self._writer = Writer(module, self.mesh, self.config, self.tokenizer, stops)
+            self._writer = self.kind(module, self.mesh, self.config, self.tokenizer, stops)
         try:
             yield self._writer
         finally:

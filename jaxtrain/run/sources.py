@@ -37,6 +37,7 @@ from jaxtrain.models.peft.sections import tokenizer_of
 from jaxtrain.models.vision.base import VisionConfig
 from jaxtrain.parallel.hosts import from_primary, together
 from jaxtrain.run.prompt_data import fit_prompts, read_prompts, sampled_tokens
+from jaxtrain.run.rl_batches import abstract_rollouts
 from jaxtrain.run.vocab_checks import (
     check_positions,
     check_tokenizer,
@@ -222,6 +223,8 @@ def abstract_batch(
     """The shapes of a batch of `size` examples."""
     if isinstance(corpus, Dataset):
         return corpus.abstract(size, sharding)
+    if config.grpo:
+        return abstract_rollouts(config, size, sharding)
     return TextBatch.abstract(size, config.data.seq_len, sharding)
 
 

@@ -15,7 +15,10 @@ def reservations(stored: StoredStep, is_averaged: bool = False) -> Iterator[str]
     record, steps = stored.run.read_record(), stored.store.steps()
     config = validate(record["config"])
     by_loss = BestConfig(metric="eval_average_loss" if is_averaged else "eval_loss")
-    rule = config.checkpoint.keep_best or by_loss
+    by_reward = BestConfig(
+        metric="eval_average_reward" if is_averaged else "eval_reward", mode="max"
+    )
+    rule = config.checkpoint.keep_best or (by_reward if config.grpo else by_loss)
     trend = Trend(config.faults.loss_rise, config.has_built_in_loss)
     scores: dict[int, float] = {}
     reached = 0

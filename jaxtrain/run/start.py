@@ -1,9 +1,11 @@
 """Where a run starts from: its own newest checkpoint, another run's, or nothing."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.checkpoint.levels import open_levels
@@ -17,6 +19,7 @@ from jaxtrain.config.load import validate
 from jaxtrain.config.tree import Tree
 from jaxtrain.core.activity import RESTORING, activity
 from jaxtrain.core.errors import UserError
+from jaxtrain.core.types import Shape
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.streams.feed import on_primary
 from jaxtrain.data.user_source import Dataset
@@ -33,6 +36,9 @@ from jaxtrain.training.step import Step
 from jaxtrain.training.trend import Trend
 
 log = logging.getLogger(__name__)
+
+_REWARD_KEYS = ("grpo.rewards", "grpo.environment", "grpo.max_tokens", "grpo.eval_temperature")
+"""The keys that give `eval_reward` its meaning."""
 
 
 class Start:
@@ -80,7 +86,10 @@ class Start:
         changed = changes(record, config, asked)
         from_primary(lambda: self._check_retention(changed))
         is_task = (best := config.checkpoint.keep_best) and best.metric.startswith("task/")
-        keys = ("eval.limit", "eval.num_fewshot", "eval.chat") if is_task else ("eval.max_rows",)
+        keys: tuple[str, ...] = (
+            ("eval.limit", "eval.num_fewshot", "eval.chat") if is_task else ("eval.max_rows",)
+        )
+        keys += () if is_task else _REWARD_KEYS
         if has_other_held_out(record, corpus) or any(c.key in keys for c in changed):
             self._reset_scores()
 
@@ -135,18 +144,24 @@ class Start:
         """The arrays of a stream's state, on the primary. There are none if it starts anew."""
         if not self.progress.examples:
             return {}
+        if not (arrays := self._read_source(on_primary)):
+            raise UserError(f"step {self.progress.step} was saved with no state of a stream")
+        return {name: np.asarray(array) for name, array in arrays.items() if is_primary()}
+
+    def pending_rollouts(self) -> dict[str, np.ndarray]:
+        """The arrays of the rollouts that were yet to be trained on, on every process."""
+        return self._read_source(Shape) if self.progress.step else {}
+
+    def _read_source(self, like: Callable[..., Shape]) -> dict[str, np.ndarray]:
         checkpoint = self.branch.source.checkpoint if self.branch else self._checkpoint
         assert checkpoint is not None
         shapes = {
-            name.removeprefix("source/"): on_primary(grid.shape, grid.dtype)
+            name.removeprefix("source/"): like(grid.shape, jnp.dtype(grid.dtype))
             for name, grid in checkpoint.grids.items()
             if name.startswith("source/")
         }
-        if not shapes:
-            raise UserError(f"step {self.progress.step} was saved with no state of a stream")
         with activity.doing(RESTORING):
-            arrays = checkpoint.read({"source": shapes})["source"]
-        return {name: np.asarray(array) for name, array in arrays.items() if is_primary()}
+            return dict(checkpoint.read({"source": shapes})["source"])
 
     def _replay(self) -> Trend:
         """The loss trend from the recorded metrics, which also give the retention its scores."""

@@ -80,11 +80,18 @@ class Corruption(Hook):
     Args:
       every: the steps between repeats, or None to keep the checks under 1% of the time.
       may_save: whether a step's state may be saved, so that its replicas must be compared first.
+      spike_sigmas: how far the loss must rise for a step to be suspect.
     """
 
     def __init__(
-        self, every: int | None, last_step: int, may_save: Callable[[int], bool], ledger: Ledger
+        self,
+        every: int | None,
+        last_step: int,
+        may_save: Callable[[int], bool],
+        ledger: Ledger,
+        spike_sigmas: float = SPIKE_SIGMAS,
     ) -> None:
+        self._sigmas = spike_sigmas
         self._last_step, self._may_save, self._ledger = last_step, may_save, ledger
         self._is_auto, self._interval = every is None, every or _FIRST_INTERVAL
         self._is_exact = self._is_repeatable = promises_same_bits()
@@ -115,7 +122,7 @@ class Corruption(Hook):
             return
         self._step_seconds.append(row["step_seconds"])
         was_spiking = self._is_spiking
-        self._is_spiking = row["skipped"] or is_spike(self._losses, row["loss"], SPIKE_SIGMAS)
+        self._is_spiking = row["skipped"] or is_spike(self._losses, row["loss"], self._sigmas)
         if not row["skipped"]:
             self._losses.append(row["loss"])
         if self._is_spiking and not was_spiking:

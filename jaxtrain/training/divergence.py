@@ -1,6 +1,7 @@
 """Detects a divergence: non-finite steps, loss spikes, or a loss that rises and stays high."""
 
 import logging
+import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
@@ -104,7 +105,7 @@ class Divergence(Hook):
 
 def is_spike(recent: Collection[float], loss: float, sigmas: float) -> bool:
     """Whether a loss is so many standard deviations above the median of the recent ones."""
-    if len(recent) < _MIN_WINDOW:
+    if len(recent) < _MIN_WINDOW or math.isinf(sigmas):
         return False
     median, sigma = median_and_sigma(recent)
     return loss > median + sigmas * max(sigma, 0.01 * abs(median))

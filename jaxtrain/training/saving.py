@@ -10,6 +10,7 @@ from types import FrameType
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxtrain.checkpoint.levels import Level
@@ -18,11 +19,12 @@ from jaxtrain.checkpoint.part import Progress
 from jaxtrain.core.activity import SAVING, activity
 from jaxtrain.core.errors import Stopped
 from jaxtrain.core.types import PyTree
-from jaxtrain.data.streams.feed import Feed
+from jaxtrain.data.streams.feed import Feed, on_primary
+from jaxtrain.data.streams.snapshot import Arrays
 from jaxtrain.monitor.metrics import Row
 from jaxtrain.parallel.host_transfer import AsyncGather
 from jaxtrain.parallel.hosts import gather
-from jaxtrain.parallel.offload import fetched, is_on_devices
+from jaxtrain.parallel.offload import fetched, from_shards, is_on_devices
 from jaxtrain.parallel.sub_meshes import Program
 from jaxtrain.training.divergence import Divergence
 from jaxtrain.training.loop import Hook
@@ -68,6 +70,8 @@ class Save(Hook):
     """Whether the run has no checkpoint of its own."""
     feed: Feed | None = None
     """The reader of a stream, whose state is saved too."""
+    rollouts: Callable[[], Arrays] | None = None
+    """Gives the rollouts that are yet to be trained on, which are saved too."""
     _pending: set[Level] = field(default_factory=set)
     _poll: AsyncGather = field(default_factory=AsyncGather)
     _stop_signal: int = 0
@@ -132,7 +136,13 @@ class Save(Hook):
             is_trusted = not self.divergence.is_suspect
             if self.feed:
                 changing = changing | {"source": self.feed.state(progress.examples)}
+            elif self.rollouts and (arrays := self.rollouts()):
+                changing = changing | {"source": jax.tree.map(_on_primary, arrays)}
             self.checkpoints.save(progress, changing, levels, must, is_trusted)
+
+
+def _on_primary(array: np.ndarray) -> jax.Array:
+    return from_shards(on_primary(array.shape, array.dtype.name), lambda _: array)
 
 
 def _is_finite(state: PyTree) -> bool:

@@ -14,8 +14,11 @@ from jaxtrain.training.rl.config import GrpoConfig
 # The batch's extras, each float32 `[batch, seq_len]`, and aligned with the targets.
 ADVANTAGES = "advantages"
 SAMPLER_LOGPROBS = "sampler_logprobs"
+"""Without these, the sampler is taken to have agreed with the trainer."""
 OLD_LOGPROBS = "old_logprobs"
 """The trainer's before its first step on the batch. With one step on each, there is no need."""
+OMITTED = "omitted_tokens"
+"""float32 `[batch]`: the lengths of completions that have no gradient, and are only counted."""
 
 _WIDEST_LOG_RATIO = 20.0
 """So that no exponential overflows, which would make even a masked token's gradient NaN."""
@@ -29,26 +32,35 @@ class GroupRelativePolicy(TokenObjective):
     The KL term is Schulman's k3 times `r`, whose gradient is unbiased (DeepSeek-V3.2).
     """
 
+    skips_padding = True
+
     def __init__(self, config: GrpoConfig) -> None:
         self._config = config
         self.frozen_models = (REFERENCE,) if config.beta else ()
 
     def prepare(self, batch: Batch) -> TextBatch:
         batch = as_text(batch)
-        if missing := sorted({ADVANTAGES, SAMPLER_LOGPROBS} - batch.extras.keys()):
-            raise UserError(f"grpo trains on rollouts, and this batch has no {missing[0]}")
+        if ADVANTAGES not in batch.extras:
+            raise UserError(
+                f"grpo trains on rollouts, and this batch has no {ADVANTAGES}; give data.train a "
+                "file of prompts, and take the batches and the hooks of the run"
+            )
         return batch
 
     def denominators(self, batch: TextBatch) -> Terms:
         tokens, config = batch.weights.sum(), self._config
-        completions = jnp.sum(_segment_sums(batch.weights, batch) > 0, dtype=jnp.float32)
+        omitted = batch.extras.get(OMITTED, jnp.zeros(1))
+        lengths = _segment_sums(batch.weights, batch)
+        completions = jnp.float32(jnp.sum(lengths > 0) + jnp.sum(omitted > 0))
         counts = {"sequence": completions, "constant": completions * config.max_tokens}
         metrics = ("clipped", "masked", "sampler_gap", *["kl"] * len(self.frozen_models))
-        return {"loss": counts.get(config.average, tokens), **dict.fromkeys(metrics, tokens)}
+        count = counts.get(config.average, tokens + omitted.sum())
+        return {"loss": count, **dict.fromkeys(metrics, tokens)}
 
     def score(self, predictions: Predictions, batch: TextBatch) -> jax.Array:
         """Each target's log-probability, at the sampler's temperature."""
-        return -predictions.tempered(self._config.temperature).token_losses(batch.targets)
+        tempered = predictions.tempered(self._config.temperature)
+        return -tempered.token_losses(batch.targets, where=batch.weights != 0)
 
     def sums(self, predictions: Predictions, batch: TextBatch) -> Terms:
         config, extras, weights = self._config, batch.extras, batch.weights
@@ -58,7 +70,7 @@ class GroupRelativePolicy(TokenObjective):
 
         logprobs, advantages = self.score(predictions, batch), extras[ADVANTAGES]
         old = extras.get(OLD_LOGPROBS, jax.lax.stop_gradient(logprobs))
-        change, gap = log_ratio(logprobs, old), log_ratio(old, extras[SAMPLER_LOGPROBS])
+        change, gap = log_ratio(logprobs, old), log_ratio(old, extras.get(SAMPLER_LOGPROBS, old))
         lengths = jnp.maximum(_of_own_segment(weights, batch), 1)
         is_gspo = config.ratio == "sequence"
         ratio = jnp.exp(_of_own_segment(change, batch) / lengths if is_gspo else change)

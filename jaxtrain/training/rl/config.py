@@ -8,6 +8,8 @@ from jaxtrain.core.section import BelowOne, Count, NonNegative, Positive, Sectio
 from jaxtrain.core.user_code import Factory
 from jaxtrain.training.rl.reward_config import RewardConfig
 
+MOST_REFILLS = 64
+
 
 class GrpoConfig(Section):
     rewards: Several[RewardConfig] = ()
@@ -22,6 +24,8 @@ class GrpoConfig(Section):
     """The most tokens after a prompt, with those of an environment's turns."""
     temperature: Positive = 1.0
     """The temperature of the sampling, and of every log-probability in the loss."""
+    eval_temperature: NonNegative = derived()
+    """That of the held-out prompts, where 0 is greedy. By default `temperature`."""
     advantage: Literal["grpo", "dr_grpo", "rloo"] = "grpo"
     """The reward less its group's mean: over their deviation, as it is, or without its own."""
     average: Literal["token", "sequence", "constant"] = derived()
@@ -42,7 +46,7 @@ class GrpoConfig(Section):
     """The steps that are taken on each batch of rollouts."""
     lag: Literal[0, 1] = 0
     """With 1, a batch is sampled before the last one's steps, and is scored while they run."""
-    refill: Annotated[int, Field(ge=0, le=64)] = 0
+    refill: Annotated[int, Field(ge=0, le=MOST_REFILLS)] = 0
     """The most further rounds of sampling that replace groups whose rewards are all equal."""
     truncated: Literal["keep", "mask", "penalise"] = "keep"
     """A completion cut off at `max_tokens` counts as scored, is left out, or ranks last."""
@@ -57,5 +61,5 @@ class GrpoConfig(Section):
             raise ValueError("grpo.max_turns needs grpo.environment; set that, or null")
         by_length = "sequence" if self.ratio == "sequence" else "token"
         self.fill(average="constant" if self.advantage == "dr_grpo" else by_length)
-        self.fill(clip_high=self.clip)
+        self.fill(clip_high=self.clip, eval_temperature=self.temperature)
         return self

@@ -1,0 +1,34 @@
+"""Samples episodes with a run's present weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flax import nnx
+
+from jaxtrain.data.example_types import Problem
+from jaxtrain.models.generation.config import Sampling
+from jaxtrain.run.rollout_writer import RolloutWriter
+from jaxtrain.run.samples import RunWriter
+from jaxtrain.training.rl.episode import Episode
+from jaxtrain.training.rl.playing import play
+
+
+@dataclass
+class Player(RunWriter):
+    """A run's sampler. Its KV cache and its weights are freed before each call returns."""
+
+    kind = RolloutWriter
+
+    def play(
+        self,
+        module: nnx.Module,
+        drawn: Sequence[tuple[Problem, int]],
+        max_tokens: int,
+        temperature: float,
+    ) -> list[Episode]:
+        """An episode for each problem and draw. All processes call it, and get the same."""
+        config = self.config
+        sampling = Sampling(max_tokens=max_tokens, temperature=temperature, seed=config.run.seed)
+        with self.of(module) as writer:
+            limit = config.data.seq_len
+            return play(drawn, writer.replies, self.tokenizer, sampling, limit, config.grpo)
