@@ -1,0 +1,31 @@
+"""What an environment is, and its entry in the config."""
+
+from typing import Any, Protocol
+
+from jaxtrain.core.section import Positive
+from jaxtrain.core.user_code import Factory
+from jaxtrain.data.example_types import Message
+
+Observation = str | list[str] | list[Message] | None
+"""Text, a text for each tool call, or messages of the roles `user` and `tool`."""
+
+
+class Environment(Protocol):
+    """What the model takes turns with under `grpo.environment`. Each episode has an instance.
+
+    It may also have `tools`, a list of JSON schemas that is read after `reset`, and `close()`.
+    Any of its methods may be `async`.
+    """
+
+    def reset(self, **columns: Any) -> Observation:
+        """Begins an episode with the record's columns. What it returns is added to the prompt."""
+
+    def step(self, message: Message) -> tuple[Observation, float | None, bool]:
+        """Answers the model's turn with an observation, a reward or None, and whether to end."""
+
+
+class EnvironmentConfig(Factory):
+    """An environment's class and its arguments. A path alone stands for `{factory: path}`."""
+
+    timeout: Positive = 120.0
+    """The seconds that one call of `reset`, `step` or `close` may take."""
