@@ -1,5 +1,6 @@
 """The parts of a run under `grpo`: its rewards, its rollouts, and their hooks."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
@@ -24,8 +25,10 @@ from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.hooks import EvaluateRewards, WarnOfIdleSteps
 from jaxtrain.training.rl.rewards import Rewards, Scores
 from jaxtrain.training.rl.rollouts import HELD_OUT, Rollouts, draw_of
-from jaxtrain.training.rl.shown_rollouts import rollouts_row
+from jaxtrain.training.rl.shown_rollouts import glimpse, rollouts_row
 from jaxtrain.training.step import Step
+
+log = logging.getLogger(__name__)
 
 _SHOWN_BATCHES = 100
 """About so many of a run's batches have completions in `rollouts.jsonl`."""
@@ -91,8 +94,10 @@ class Reinforcement:
         updates = self._section.updates
         batch, last = (step - 1) // updates, ((self._config.train.steps or 0) - 1) // updates
         if self._shown and (batch % max(1, last // _SHOWN_BATCHES) == 0 or batch == last):
-            self._shown.append(rollouts_row(step, episodes, scores))
+            self._shown.append(row := rollouts_row(step, episodes, scores))
             self._shown.sync()
+            if batch % (10 * max(1, last // _SHOWN_BATCHES)) == 0:
+                log.info("%s", glimpse(row))
 
 
 def open_rewards(config: Config, corpus: PromptCorpus) -> Rewards:

@@ -164,7 +164,8 @@ class Rewards:
         columns = {name: (at_hand | computed)[name] for name in self.names}
         if episodes:
             self._watch.check(episodes, columns)
-        logged, extras = defaultdict(list), {}
+        logged = defaultdict(list)
+        extras: Json = {}
         for column in columns.values():
             for name, value in column.metrics:
                 logged[name].append(value)
