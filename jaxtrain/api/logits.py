@@ -3,14 +3,13 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
 from jaxtrain.config import Config
-from jaxtrain.core.batch import PADDING, TextBatch
+from jaxtrain.core.batch import PADDING, right_padded
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.user_code import blamed_on, describe
 from jaxtrain.models.generation.config import Sampling
@@ -88,11 +87,8 @@ def _as_ids(given: ArrayLike) -> np.ndarray:
 def _logits(
     execution: Execution, graph: nnx.GraphDef, weights: nnx.State, ids: jax.Array
 ) -> jax.Array:
-    model, ids = nnx.merge(graph, weights, copy=True), constrain(ids, "rows")
-    tokens, segments = jnp.maximum(ids, 0), jnp.minimum(ids, 0)
-    positions = jnp.where(ids == PADDING, 0, jnp.arange(ids.shape[1]))
-    batch = TextBatch(tokens, 0 * tokens, positions, segments, jnp.zeros(ids.shape))
+    model, batch = nnx.merge(graph, weights, copy=True), right_padded(constrain(ids, "rows"))
     if methods_of(model).is_built_in:
         return forward(model, batch, model.context(batch, None, execution), execution)[0].logits()
     with blamed_on("the model", lambda: f" on a batch of {describe(batch)}"):
-        return as_predictions(model(batch), tokens).logits()
+        return as_predictions(model(batch), batch.tokens).logits()

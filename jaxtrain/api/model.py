@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from jaxtrain.api.arguments import Name, Overrides, as_name, as_overrides
 from jaxtrain.api.guest import as_guest, each_as_guest, start_jax
 from jaxtrain.api.logits import LogitsProgram
-from jaxtrain.api.prompts import adapter_numbers, as_prompts, as_sampling, encode
+from jaxtrain.api.prompts import adapter_numbers, as_prompts, as_sampling, encode, encode_scored
 from jaxtrain.config import Config
 from jaxtrain.config.build import build_abstract_state
 from jaxtrain.core.errors import UserError, either
@@ -33,6 +33,7 @@ from jaxtrain.parallel.hosts import from_primary
 from jaxtrain.parallel.memory import explain_memory_errors
 from jaxtrain.run.assets import stop_ids
 from jaxtrain.run.load_model import SavedModel, open_model
+from jaxtrain.run.reward_scores import RewardScorer
 from jaxtrain.run.stacking import stack_adapters
 from jaxtrain.run.tasks.likelihood import Scorer
 from jaxtrain.run.tasks.scoring import Candidate, Tasks, scorer_for, task_options
@@ -79,6 +80,7 @@ class LoadedModel:
         if isinstance(saved, HeldModel):
             _ = self._stop_ids
         if adapters:
+            self._check_is_for_text()
             self._stacked = stack_adapters(saved, self.module, self.mesh, [*adapters.values()])
 
     def __repr__(self) -> str:
@@ -171,6 +173,19 @@ class LoadedModel:
                 return each_as_guest(writer.stream(ids, sampling, adapter=adapters[0]))
             return _complete(writer, listed, chat, sampling, adapters)
 
+    def score(self, texts: object) -> np.ndarray:
+        """A [reward model's](reward-models.md#use-it) float32 score of each text or chat."""
+        self.saved.check_is_reward_model()
+        with as_guest(), explain_memory_errors("give shorter texts, or use more devices"):
+            sequences = []
+            for at, text in enumerate(as_prompts(texts, "texts")):
+                try:
+                    sequences.append(encode_scored(self.tokenizer, text))
+                    self._reward_scorer.check(sequences[-1])
+                except UserError as error:
+                    raise UserError(f"texts[{at}] is refused: {error}") from None
+            return self._reward_scorer(self.module, sequences)
+
     def evaluate(
         self,
         tasks: str | Sequence[str],
@@ -226,6 +241,10 @@ class LoadedModel:
         return scorer_for(self.config, self.mesh)
 
     @cached_property
+    def _reward_scorer(self) -> RewardScorer:
+        return RewardScorer(self.config, self.mesh)
+
+    @cached_property
     def _stop_ids(self) -> set[int]:
         return stop_ids(self.saved.assets, self.tokenizer) if self.tokenizer else set()
 
@@ -241,6 +260,11 @@ class LoadedModel:
         return self._stacked
 
     def _check_is_for_text(self) -> None:
+        if self.saved.is_reward_model:
+            raise UserError(
+                f"{self.saved.name} is a reward model, which predicts no token; call "
+                "jaxtrain.load(MODEL).score(texts), or run jaxtrain eval without --tasks"
+            )
         if isinstance(self.config.model, VisionConfig):
             raise UserError(
                 f"{self.saved.name} holds a model of the family {self.config.model.family}, and "
@@ -255,7 +279,7 @@ def load(
     average: bool = False,
     adapters: Mapping[str, Name] | None = None,
 ) -> LoadedModel:
-    """Reads a model onto the devices, to generate with, to compute logits or to save.
+    """Reads a model onto the devices, to generate with, to compute logits or scores, or to save.
 
     Args:
       model: a run, one of its checkpoints, a Hugging Face folder, a PEFT adapter or a hub name.

@@ -8,16 +8,20 @@ from pydantic import ValidationError
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.user_code import describe
+from jaxtrain.data.example_types import Conversation
+from jaxtrain.data.readers.messages import to_messages
+from jaxtrain.data.tokenization.tokenizer import Tokenizer
 from jaxtrain.models.generation.config import Sampling
+from jaxtrain.run.reward_scores import encode_whole
 from jaxtrain.run.text_generation import Writer
 
 
-def as_prompts(prompts: object) -> list[Any]:
+def as_prompts(prompts: object, name: str = "prompts") -> list[Any]:
     """A list of prompts. A text, a list of messages and a list of ids are each one."""
     if isinstance(prompts, str):
         return [prompts]
     if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
-        raise UserError(f"prompts must be a text or a list; found {describe(prompts):.80}")
+        raise UserError(f"{name} must be a text or a list; found {describe(prompts):.80}")
     listed = [*map(_plain, _plain(prompts))]
     return [listed] if _are(listed, int) or _are(listed, Mapping) else listed
 
@@ -26,15 +30,31 @@ def encode(writer: Writer, prompt: Any, chat: bool) -> list[int]:
     """The ids of a text, of messages, or ids as they are."""
     if isinstance(prompt, str):
         return writer.encode(prompt, chat)
-    parts: list[Any] = [*map(_plain, prompt)] if isinstance(prompt, list | tuple) else [None]
-    if _are(parts, Mapping):
+    if _are(parts := _parts(prompt, "a prompt"), Mapping):
         return writer.encode([*map(dict, parts)], True)
-    if parts and not _are(parts, int):
-        raise UserError(
-            f"a prompt is a text, a list of messages or a list of ids; found {prompt!r:.80}"
-        )
     if chat:
         raise UserError("ids go in no chat template; leave out chat=True")
+    return parts
+
+
+def encode_scored(tokenizer: Tokenizer | None, text: Any) -> list[int]:
+    """The same for a reward model, whose text or conversation is finished."""
+    if not isinstance(text, str):
+        if not _are(parts := _parts(text, "each"), Mapping):
+            return parts
+        text = Conversation(to_messages([*map(dict, parts)], "a chat"))
+    if tokenizer is None:
+        raise UserError("the model has no tokenizer.json; name one with data.tokenizer=PATH")
+    return encode_whole(tokenizer, text)
+
+
+def _parts(given: object, what: str) -> list[Any]:
+    """A list of messages, or of ids."""
+    parts: list[Any] = [*map(_plain, given)] if isinstance(given, list | tuple) else [None]
+    if parts and not (_are(parts, Mapping) or _are(parts, int)):
+        raise UserError(
+            f"{what} is a text, a list of messages or a list of ids; found {given!r:.80}"
+        )
     return parts
 
 

@@ -108,6 +108,13 @@ def as_text(batch: Batch) -> TextBatch:
     return TextBatch(tokens, jnp.maximum(targets, 0), positions, segments, weights, fields)
 
 
+def right_padded(ids: jax.Array) -> TextBatch:
+    """A batch with no targets, of one document in each row of `ids`, which `PADDING` fills up."""
+    tokens, segments = jnp.maximum(ids, 0), jnp.minimum(ids, 0)
+    positions = jnp.where(ids == PADDING, 0, jnp.arange(ids.shape[1]))
+    return TextBatch(tokens, 0 * tokens, positions, segments, jnp.zeros(ids.shape))
+
+
 def ahead(batch: TextBatch, count: int) -> TextBatch:
     """The batch with each position's token, target and weight taken from `count` places later.
 

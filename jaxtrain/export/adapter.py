@@ -15,9 +15,11 @@ from jaxtrain.export.files import cast, check_destination, new_folder, save_tens
 from jaxtrain.export.held import HeldModel
 from jaxtrain.export.source import Source
 from jaxtrain.export.updates import Update
+from jaxtrain.models.hf.classifier import CLASSIFIERS, SCORE_TENSOR
 from jaxtrain.models.hf.multimodal import module_prefix, nested_name
 from jaxtrain.models.hf.provenance import has_weights
 from jaxtrain.models.hf.tensor import Tensor
+from jaxtrain.models.layers.score_head import SCORE
 from jaxtrain.models.lora import LoraConfig
 from jaxtrain.models.peft.adapter import MAGNITUDE, PREFIX, ROWS, factor_names, layer_of
 from jaxtrain.models.peft.config import CONFIG, WEIGHTS
@@ -46,7 +48,7 @@ def export_adapter(saved: SavedModel, out: str, dtype: str | None) -> str:
     alphas = {key: round(scales[key] * lora.divisor(rank), 12) for key, rank in ranks.items()}
     settings = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if source.model.head else "CAUSAL_LM",
         "base_model_name_or_path": base["name"],
         "revision": base["commit"],
         "target_modules": [*modules],
@@ -60,9 +62,10 @@ def export_adapter(saved: SavedModel, out: str, dtype: str | None) -> str:
         "inference_mode": True,
     }
     # Written only where they are used, since an older PEFT does not know them.
-    is_tied = source.model.tie_embeddings and "embedding" in source.adapters
+    is_tied = source.model.has_tied_head and "embedding" in source.adapters
     newer = {"use_rslora": lora.rslora, "use_dora": lora.dora, "ensure_weight_tying": is_tied}
     settings |= {k: v for k, v in (newer | {"trainable_token_indices": rows}).items() if v}
+    settings |= {"modules_to_save": ["score"]} if source.model.head else {}
     with new_folder(out, last=CONFIG) as folder:
         copy_assets(source, folder)
         save_tensors(folder / WEIGHTS, {PREFIX + k: cast(k, v, dtype) for k, v in tensors.items()})
@@ -78,9 +81,8 @@ def _modules(
     tables = {tensor.parts[0] for tensor in source.tensors if tensor.is_table}
     changes, modules, tensors, rows = source.token_changes(tables), {}, {}, {}
     # The base lacks the rows that an adapter on a table adds to, or has other tables altogether.
-    has_tables = base.get("lora_init", {}).get("replaced") or (
-        source.saved.config.data.new_token_ids and tables & updates.keys()
-    )
+    replaced = {*base.get("lora_init", {}).get("replaced", ())} - {SCORE_TENSOR}
+    has_tables = replaced or (source.saved.config.data.new_token_ids and tables & updates.keys())
     for tensor in source.tensors:
         module, name = _peft_name(source, tensor.name.removesuffix(".weight")), tensor.parts[0]
         wrapper = ".base_layer" if name in updates else ""
@@ -91,11 +93,11 @@ def _modules(
             else:
                 rows[module], wrapper = tokens, ".token_adapter.base_layer"
                 tensors[f"{module}.{ROWS}"] = table[tokens] + changes[name]
-        if has_tables and name in tables:
+        if name == SCORE or (has_tables and name in tables):
             tensors[f"{module}{wrapper}.weight"] = source.base([tensor])[name]
         if any(part in updates for part in tensor.parts):
             modules[module] = layer_of(name), _fused(source, tensor, updates)
-    if source.model.tie_embeddings and _EMBEDDING in updates:
+    if source.model.has_tied_head and _EMBEDDING in updates:
         head = _peft_name(source, source.model.hf.modules["output"])
         modules[head] = "output", updates[_EMBEDDING].on_tied_head()
     return modules, tensors, rows
@@ -103,8 +105,8 @@ def _modules(
 
 def _peft_name(source: Source, module: str) -> str:
     """A module's name in the model that transformers makes of the base."""
-    module, wrapper = source.model.hf.module_name(module), source.packaging.wrapper
-    return nested_name(module, module_prefix(wrapper["model_type"])) if wrapper else module
+    module, kind = source.model.hf.module_name(module), source.base_type
+    return nested_name(module, module_prefix(kind)) if kind else module
 
 
 def _fused(source: Source, tensor: Tensor, updates: dict[str, Update]) -> Update:
@@ -136,6 +138,8 @@ def _base(source: Source) -> Json:
         raise UserError(f"{source.saved.name} has no model.pretrained to adapt; {advice}")
     if reason := why_no_adapter(model, source.shapes.weights, source.shapes.params):
         raise UserError(reason)
+    if model.head and (kind := source.base_type) and kind not in CLASSIFIERS:
+        raise UserError(f"transformers has no sequence classifier for the base's {kind}; {advice}")
     saved = source.saved
     assert saved.run is not None
     origin = saved.origin if isinstance(saved, HeldModel) else saved.run.read_origin()
@@ -146,7 +150,7 @@ def _base(source: Source) -> Json:
     if not origin["commit"] and not (is_there and has_weights(Repository(name), origin)):
         raise UserError(f"{name} no longer has the weights that were adapted; {advice}")
     tables = {each.name for each in source.tensors if each.is_table}
-    tables.add(f"{model.hf.modules['output']}.weight")
+    tables |= {f"{model.hf.modules['output']}.weight", SCORE_TENSOR}
     if replaced := sorted({*origin.get("lora_init", {}).get("replaced", ())} - tables):
         raise UserError(f"{replaced[0]} came from lora.init, and not from {name}; {advice}")
     if getattr(model, "bias_rate", 0) and source.shapes.buffers:

@@ -9,6 +9,7 @@ from pathlib import Path
 from jaxtrain.core.files import explain_os_errors
 from jaxtrain.data.tokenization.tokenizer import load_tokenizer
 from jaxtrain.export.held import HeldModel
+from jaxtrain.export.padding import settle_padding
 from jaxtrain.export.source import Source
 from jaxtrain.models.hf.multimodal import PROCESSOR_FILES
 from jaxtrain.models.hf.packaging import PACKAGING
@@ -16,6 +17,7 @@ from jaxtrain.models.peft.weights import open_weights
 from jaxtrain.models.pretrained_weights import PretrainedWeights
 from jaxtrain.run import assets
 from jaxtrain.run.load_model import SavedModel
+from jaxtrain.training.objectives.registry import compares_replies
 from jaxtrain.training.state import Params
 
 _EVALUATED_WITH = ("seq_len", "pack", "overlong")
@@ -57,6 +59,9 @@ def copy_assets(source: Source, folder: Path) -> dict:
         (folder / name).unlink(missing_ok=True)
     carried = json.loads((folder / assets.CONFIG).read_bytes())
     (folder / assets.CONFIG).unlink()
+    if source.model.head:
+        carried["pad_token_id"] = settle_padding(source.model, folder)
+        (folder / assets.GENERATION).unlink(missing_ok=True)
     return dict(carried)
 
 
@@ -81,6 +86,8 @@ def _write_training(saved: SavedModel, folder: Path) -> None:
             "objective": config.train.text_objective,
             "data": {key: getattr(config.data, key) for key in _EVALUATED_WITH},
         }
+        if compares_replies(name := config.train.objective):
+            facts["settings"] = getattr(config, name).model_dump()
         assets.write_json(folder / assets.TRAINING, facts)
     elif path := saved.assets.find(assets.TRAINING, if_cached=True):
         shutil.copyfile(path, folder / assets.TRAINING)

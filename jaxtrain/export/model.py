@@ -56,6 +56,8 @@ def export_model(saved: SavedModel, out: str, dtype: str | None) -> str:
         text = (
             carried | source.model.hf.write(source.model) | {"dtype": dtype, "torch_dtype": dtype}
         )
+        if source.model.head:  # It takes the place of the family's own.
+            text["pad_token_id"] = carried["pad_token_id"]
         config = source.packaging.whole_config(text)
         if quantisation:
             config["quantization_config"] = quantisation.section

@@ -40,7 +40,10 @@ class Source:
         is_published = not (saved.run or isinstance(saved, HeldModel))
         self.published = open_weights(model, lora, self.shapes.weights) if is_published else None
         packaging = self.published.packaging if self.published else _recorded(saved)
-        self.packaging = packaging.text_only() if TEXT_ONLY in model.ignore else packaging
+        self.base_type: str | None = (packaging.wrapper or {}).get("model_type")
+        """The `model_type` of the base, if that is multimodal."""
+        is_text = TEXT_ONLY in model.ignore or model.head  # A reward model reads no picture.
+        self.packaging = packaging.text_only() if is_text else packaging
         self.tensors = model.hf.tensors(model, self.shapes.weights, {*packaging.names})
 
     def copies(self) -> dict[str, str]:

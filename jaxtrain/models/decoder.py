@@ -21,6 +21,7 @@ from jaxtrain.models.layers.norm import Norm
 from jaxtrain.models.layers.rng_streams import GroupedRngs
 from jaxtrain.models.layers.rope import document_lengths
 from jaxtrain.models.layers.router import Aux, load_metrics, replayed
+from jaxtrain.models.layers.score_head import SCORE, ScoreHead, Scores
 from jaxtrain.models.layers.vocabulary import Vocabulary
 from jaxtrain.models.layers.weights import named_weights
 from jaxtrain.models.predictions import FusedHead
@@ -32,7 +33,7 @@ MakeBlock = Callable[[nnx.Rngs], Block]
 
 
 class Decoder(Model):
-    """A decoder-only language model. Its blocks pass a `Stream`."""
+    """A decoder-only language model, or a reward model. Its blocks pass a `Stream`."""
 
     blocks: Sequence[Block]
     hidden_axes = ("tokens", None)
@@ -61,7 +62,9 @@ class Decoder(Model):
         self.embedding = table(config.vocab_size)
         self.positions = nnx.data(table(config.max_positions) if config.learns_positions else None)
         self.norm, self.logit_cap = norm, logit_cap
-        self.output = nnx.data(None if config.tie_embeddings else table(config.vocab_size))
+        has_output = not (config.tie_embeddings or config.head)
+        self.output = nnx.data(table(config.vocab_size) if has_output else None)
+        self.score = nnx.data(ScoreHead(config.dim, config.init_std, rngs) if config.head else None)
 
     def context(self, batch: TextBatch, keys: jax.Array | None, execution: Execution) -> Context:
         """The mask, RoPE's angles and dropout's keys, for a batch of `[batch, seq_len]` arrays."""
@@ -141,14 +144,25 @@ class Decoder(Model):
                 own.pools = updated.pools
         return hidden, aux
 
-    def head(self, hidden: Stream, context: Context) -> FusedHead:
+    def head(self, hidden: Stream, context: Context) -> FusedHead | Scores:
+        if (score := self.score) is None:
+            return self.predictions(hidden, context)
+        execution, pieces = context.execution, context.shape[0]
+        scores = execution.map_chunks(lambda x: score(self.norm(x)), hidden.x)
+        scores = execution.context_parallel.unsplit(scores[:, None], pieces=pieces)
+        rows = pieces // execution.context_parallel.devices
+        return Scores(scores.reshape(rows, -1), self.config.score_padding)
+
+    def predictions(self, hidden: Stream, context: Context) -> FusedHead:
+        """A language model's head."""
         execution, pieces = context.execution, context.shape[0]
         x = execution.context_parallel.unsplit(hidden.x, pieces=pieces)
         size, table = pieces // execution.context_parallel.devices, self.output or self.embedding
         return FusedHead(x, size, self.norm, table, self.logit_cap, execution)
 
     def kept_to_ends(self) -> tuple[set[str], set[str]]:
-        return {"positions", "embedding"} if self.output else {"positions"}, {"norm", "output"}
+        first = {"positions"} if self.config.has_tied_head else {"positions", "embedding"}
+        return first, {"norm", "output", "score"}
 
     def weight_axes(self, path: str, shape: tuple[int, ...], names: Names) -> Names:
         """The layers name every axis, and the config has checked that the mesh divides them."""
@@ -188,12 +202,14 @@ class Decoder(Model):
         return self.config.dim + sum(s.kv_heads * (s.key_dim + s.value_dim) for s in shared)
 
     def matrix_sizes(self) -> dict[str, float]:
-        weights, head = named_weights(self).items(), "output" if self.output else "embedding"
+        weights = named_weights(self).items()
+        head = "embedding" if self.config.has_tied_head else "output"
         tables = {name for name, each in vars(self).items() if isinstance(each, Vocabulary)}
         looked_up = (".table", *(f"{name}.adapter.b" for name in tables - {head}))
         matrices = {name: w for name, w in weights if w.ndim > 1 and not name.endswith(looked_up)}
         logits = {f"{head}.table": self.embedding.size * self.config.dim}
-        return self.config.active_sizes(matrices) | logits
+        scores = {SCORE: self.config.dim}
+        return self.config.active_sizes(matrices) | (scores if self.score else logits)
 
     def mixing_flops(self, layer: int, length: int) -> float:
         if recurrence := self.config.linear_attention_at(layer):

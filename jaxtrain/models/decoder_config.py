@@ -3,13 +3,22 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import jax
 from pydantic import Field, model_validator
 
 from jaxtrain.core.batch import offsets_in_segments
-from jaxtrain.core.section import BelowOne, Count, Positive, Section, Several, Text, derived
+from jaxtrain.core.section import (
+    BelowOne,
+    Count,
+    Natural,
+    Positive,
+    Section,
+    Several,
+    Text,
+    derived,
+)
 from jaxtrain.core.types import PyTree
 from jaxtrain.models.layers.mixer import replicated_kv_heads
 from jaxtrain.models.layers.rope import Rope
@@ -79,6 +88,10 @@ class DecoderConfig(Section):
     """The model's context length, or maximum sequence length. By default `data.seq_len`."""
     tie_embeddings: bool = False
     """Whether the output head shares the embedding's weights (weight tying)."""
+    head: Literal["score"] | None = None
+    """`score` in a [reward model](reward-models.md). `train.objective=reward` sets it."""
+    score_padding: Natural | None = None
+    """A score is read before any of this token at a text's end: a classifier's `pad_token_id`."""
     dropout: BelowOne = 0.0
     """The dropout rate on the outputs of attention and of the MLP."""
     attention_dropout: BelowOne = 0.0
@@ -100,6 +113,11 @@ class DecoderConfig(Section):
         check_divisor("model.kv_heads", self.kv_heads, "model.heads", self.heads)
         self.check_ropes()
         return self
+
+    @property
+    def has_tied_head(self) -> bool:
+        """Whether the embedding is the output head too. A reward model has no such head."""
+        return self.tie_embeddings and not self.head
 
     def check_ropes(self) -> None:
         for rope in self.ropes():

@@ -19,6 +19,7 @@ from jaxtrain.models.layers import flax_lora
 from jaxtrain.models.layers.linear import Linear, LoraAdapter
 from jaxtrain.models.layers.matmuls import gathered_axis
 from jaxtrain.models.layers.moe import ExpertLinear
+from jaxtrain.models.layers.score_head import SCORE, ScoreHead
 from jaxtrain.models.layers.vocabulary import Vocabulary
 from jaxtrain.models.layers.weights import dotted, is_idle, named_weights, names_of, weight
 from jaxtrain.models.new_tokens import unfreeze_rows
@@ -139,7 +140,13 @@ class LoraConfig(Section):
                 shapes[path] = shape
             elif path in tables and path in ("output", *self.targets):  # No glob takes a lookup.
                 shapes[path] = layer.table.shape[::-1], names_of(layer.table)[::-1]
-        if tables and "output" not in tables:
+        if isinstance(layers.get("score"), ScoreHead):
+            if head := next((name for name in ("output", "score") if name in self.targets), None):
+                raise UserError(
+                    f"lora.targets has {head}, and a reward model's head is trained in full; take "
+                    "it out"
+                )
+        elif tables and "output" not in tables:
             if "output" in self.targets:
                 raise UserError(
                     "lora.targets has output, which is tied to the embedding and could not be "
@@ -172,8 +179,9 @@ class LoraConfig(Section):
             )
 
     def frozen(self, paths: Collection[str]) -> set[str]:
+        """The weights that are not trained. A reward model's head is, as PEFT's is."""
         base = {path for path in paths if not is_adapter(path)}
-        return base - select(self.also_train, sorted(base), "lora.also_train")
+        return base - {SCORE} - select(self.also_train, sorted(base), "lora.also_train")
 
 
 def _check_tokens(tables: dict[str, Vocabulary], tokens: tuple[int, ...]) -> None:

@@ -97,7 +97,7 @@ class MtpDecoder(Decoder):
             index = self.config.layers + depth - 1
             stream, (routed,) = self.run_blocks([layer.block], stream, own, execution, index)
             x, norm = stream.x, layer.out_norm
-            predictions = replace(self.head(stream, own), norm=norm)
+            predictions = replace(self.predictions(stream, own), norm=norm)
             total, _ = predictions.cross_entropy(later.targets, later.weights)
             losses = routed.get("losses", {}) | {LOSS: self.mtp_weight / len(self.mtp) * total}
             aux.append(routed | {"losses": losses})

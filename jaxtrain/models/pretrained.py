@@ -12,6 +12,7 @@ from jaxtrain.core.hub import Repository
 from jaxtrain.core.types import Json
 from jaxtrain.models.families.base import Family
 from jaxtrain.models.families.moe import MoeFamily
+from jaxtrain.models.hf.classifier import pop_classifier
 from jaxtrain.models.hf.files import tensor_names
 from jaxtrain.models.hf.multimodal import TEXT_ONLY, TIED_BY_DEFAULT, UNREAD_KEYS, text_name
 from jaxtrain.models.hf.quantisation import Quantisation
@@ -41,6 +42,8 @@ def complete(section: Json) -> Json:
     """A `model` section that names `pretrained`, with the other keys filled in from that model."""
     found = read_config(name := section["pretrained"], ignored_keys(section))
     tree, given = found.model_dump(), dict(section)
+    if given.get("head") and "mtp_layers" in tree:
+        tree["mtp_layers"] = 0  # They need the vocabulary's head.
     for key in [key for key in tree if given.get(key, tree[key]) != tree[key]]:
         if not _is_fixed(found, key, given[key]):
             continue
@@ -70,6 +73,8 @@ def _is_fixed(model: Family, key: str, value: object) -> bool:
     """Whether the model's weights would not serve with this value of the key."""
     if key in (*_FIXED, "router"):
         return True
+    if key in ("head", "score_padding"):  # A language model can be given a new head.
+        return key == "head" and model.head is not None
     if key == "mtp_layers":  # The last ones may be left out.
         return isinstance(value, int) and value > getattr(model, key)
     if key in _FREE or isinstance(getattr(model, key), float):
@@ -90,6 +95,7 @@ def overridden_keys(model: Family, name: str) -> Json:
     """The published values of the keys that `model` sets otherwise."""
     ours, theirs = model.model_dump(), read_config(name, model.ignore).model_dump()
     unset = ("pretrained", "ignore", *(() if theirs["max_positions"] else ("max_positions",)))
+    unset += ("head", "score_padding", "tie_embeddings") if model.head else ()
     return {k: v for k, v in theirs.items() if k not in unset and ours[k] != v}
 
 
@@ -116,7 +122,7 @@ def read_published(name: str, ignored: tuple[str, ...] = ()) -> Published:
 
 
 def _read(repository: Repository, theirs: Json, ignored: tuple[str, ...]) -> Published:
-    section = theirs.pop(_QUANTISED, None)
+    section, is_classifier = theirs.pop(_QUANTISED, None), pop_classifier(theirs)
     text, wrapper = _text_part(theirs)
     section = text.pop(_QUANTISED, None) or section
     family = _family(text)
@@ -127,7 +133,12 @@ def _read(repository: Repository, theirs: Json, ignored: tuple[str, ...]) -> Pub
     is_whole = wrapper is not None and TEXT_ONLY not in ignored
     unread = UNREAD_KEYS.get(theirs["model_type"], ()) if is_whole else ()
     ours = family.hf.read(text, (*ignored, *unread))
-    if wrapper is not None:
+    if is_classifier:
+        padding = text.get("pad_token_id", ours.get("padding_token"))
+        is_token = isinstance(padding, int) and padding >= 0
+        ours |= {"head": "score", "score_padding": padding if is_token else None}
+        ours |= {"mtp_layers": 0} if "mtp_layers" in ours else {}
+    elif wrapper is not None:
         ours["tie_embeddings"] = _is_tied(repository, wrapper, ours["tie_embeddings"])
     # transformers saves a model without its multi-token prediction, and leaves the config as it is.
     names = tensor_names(repository) if ours.get("mtp_layers") else None

@@ -19,6 +19,7 @@ from jaxtrain.models.hf.multimodal import OTHER_PARTS, TEXT_ONLY, prefix_among
 from jaxtrain.models.hf.packaging import Packaging
 from jaxtrain.models.hf.quantisation import Scaled, Source
 from jaxtrain.models.hf.tensor import Tensor
+from jaxtrain.models.layers.score_head import SCORE
 from jaxtrain.models.new_tokens import Pieces, with_new_rows
 from jaxtrain.models.precision.quantised import Packed, is_packed
 from jaxtrain.models.pretrained import read_published
@@ -30,7 +31,8 @@ log = logging.getLogger(__name__)
 class PretrainedWeights:
     """A model's safetensors, downloaded if need be and checked against its config.
 
-    Its tables get new rows for `new_tokens`, and up to a `vocab_size` that has grown.
+    Its tables get new rows for `new_tokens`, and up to a `vocab_size` that has grown. A reward
+    model takes all but its head from a language model, whose own head is left out.
     """
 
     def __init__(
@@ -137,6 +139,10 @@ class PretrainedWeights:
                     f"set precision.skip={name.removesuffix('.kernel')}"
                 )
 
+    @property
+    def _has_score_head(self) -> bool:
+        return self.published.model.head is not None
+
     def _has_tokens(self, tensor: Tensor) -> bool:
         return tensor.is_table and tensor.shape[0] == self._config.vocab_size
 
@@ -157,14 +163,15 @@ class PretrainedWeights:
         if config.tie_embeddings or self.published.model.tie_embeddings:
             embedding, head = embedding or head, head or embedding
         tables = dict(zip(names, (embedding, head), strict=True))
+        shapes = {k: x for k, x in self._shapes.items() if k != SCORE or self._has_score_head}
         sources = {
             tensor: [
                 self._checked(tensor, name, tables.get(name) or take(name))
                 for name in tensor.names()
             ]
-            for tensor in config.hf.tensors(config, self._shapes, present)
+            for tensor in config.hf.tensors(config, shapes, present)
         }
-        is_doubled = config.tie_embeddings and embedding != head
+        is_doubled = config.has_tied_head and embedding != head
         if is_doubled and embedding and head and not np.array_equal(embedding.read(), head.read()):
             raise UserError(
                 f"{self._name} has a {names[1]} that differs from its embedding; set "

@@ -15,11 +15,14 @@ from jax.sharding import Mesh
 
 from jaxtrain.config import Config
 from jaxtrain.config.load import validate, with_overrides, with_pretrained
+from jaxtrain.config.tree import Tree
 from jaxtrain.core.errors import UserError, either
 from jaxtrain.core.hub import Repository
 from jaxtrain.models.families.base import Family
-from jaxtrain.models.peft.sections import is_peft_adapter, tokenizer_of
+from jaxtrain.models.peft.config import PeftConfig
+from jaxtrain.models.peft.sections import found_base, is_peft_adapter, tokenizer_of
 from jaxtrain.models.peft.weights import open_weights
+from jaxtrain.models.pretrained import ignored_keys, read_config
 from jaxtrain.models.pretrained_packing import published_packing
 from jaxtrain.models.vision.base import VisionConfig
 from jaxtrain.parallel.hosts import together
@@ -50,6 +53,14 @@ class SavedModel:
     @property
     def run(self) -> RunFolder | None:
         return self.stored.run if self.stored else None
+
+    @property
+    def is_reward_model(self) -> bool:
+        return self.config.is_decoder and self.config.decoder.head is not None
+
+    def check_is_reward_model(self) -> None:
+        if not self.is_reward_model:
+            raise _no_reward_model(self.name)
 
     def state(self, shapes: TrainState) -> TrainState:
         """The whole model's weights, sharded as `shapes` says. All processes call it."""
@@ -131,6 +142,10 @@ def _open_published(name: str, overrides: Sequence[str]) -> SavedModel:
         adapter or (isinstance(tree["model"], dict) and tree["model"].get("pretrained") == name)
     ):
         raise UserError(f"model.pretrained is {name} here; set the model's other keys singly")
+    if _has_score_head(name, adapter, tree):
+        tree["train"] = {"objective": "reward"} | tree["train"]
+    elif tree["train"].get("objective") == "reward":
+        raise _no_reward_model(name)
     config = with_pretrained(tree)
     is_plain = not (adapter or config.precision.widen)
     if is_plain and (packing := published_packing(name, config.decoder.ignore)):
@@ -142,6 +157,22 @@ def _open_published(name: str, overrides: Sequence[str]) -> SavedModel:
     assert config.pretrained is not None
     check_tokenizer(config.data, Repository(tokenizer_of(config.pretrained, adapter)))
     return SavedModel(name, config, published_assets(config.pretrained, adapter))
+
+
+def _has_score_head(name: str, adapter: str | None, tree: Tree) -> bool:
+    """Whether a published model, or an adapter or its base, is a reward model."""
+    if adapter and PeftConfig.read(Repository(adapter)).has_score_head:
+        return True
+    model = section if isinstance(section := tree.get("model"), dict) else {}
+    base = given if isinstance(given := model.get("pretrained"), str) else found_base(name)
+    return read_config(base, ignored_keys(model)).head is not None
+
+
+def _no_reward_model(name: str) -> UserError:
+    return UserError(
+        f"{name} is no reward model, so it has no head that gives a score; train one from it with "
+        "train.objective=reward, or name a sequence classifier with one label"
+    )
 
 
 def _is_among(key: str, patterns: Sequence[str]) -> bool:
@@ -160,6 +191,10 @@ def _config_of(
     trained, given = validate(tree), dict(override.partition("=")[::2] for override in overrides)
     if unnamed := {k: v for k, v in _own_code(trained) if _is_among(k, keys) and k not in given}:
         raise UserError(_how_to_name(unnamed, trained, command))
+    if given.get("train.objective") == "reward" and not trained.reward:
+        raise _no_reward_model(str(run.path))
+    if given.get("train.objective", "grpo") != "grpo":  # The batch no longer counts prompts.
+        tree["train"]["batch_size"] = trained.train.sequences
     tree["model"].pop("factory", None)
     if "model.factory" not in given:
         tree["model"].pop("args", None)

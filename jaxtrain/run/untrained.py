@@ -109,7 +109,7 @@ def _frozen_and_untrained(config: Config, corpus: Corpus) -> list[int]:
     if not (used := _in_data(corpus, tokenizer.added_ids - {*config.data.new_token_ids})):
         return []
     model, shapes = config.decoder, unsharded_state(_with_tokens(config, sorted(used))).shapes
-    head = "embedding.table" if model.tie_embeddings else "output.table"
+    head = "embedding.table" if model.has_tied_head else "output.table"
     if not (frozen := {"embedding.table", head} & shapes.frozen.keys()):
         return []
     source = open_weights(model, config.lora, shapes.weights)

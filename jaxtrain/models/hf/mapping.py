@@ -8,8 +8,10 @@ from typing import Any
 from jaxtrain.core.patterns import layers_in, of_any_layer
 from jaxtrain.core.types import Json, PyTree
 from jaxtrain.models.decoder_config import DecoderConfig
+from jaxtrain.models.hf.classifier import SCORE_TENSOR, classifier_keys
 from jaxtrain.models.hf.settings import Only, Setting, Unsupported
 from jaxtrain.models.hf.tensor import Tensor
+from jaxtrain.models.layers.score_head import SCORE
 from jaxtrain.models.lora import is_adapter
 from jaxtrain.models.sizes import MAX_LAYERS
 
@@ -129,7 +131,7 @@ class Mapping:
         tree: Json = {"architectures": [self.architecture], "model_type": self.model_type}
         for setting in self.settings:
             tree |= setting.write(config)
-        return tree
+        return tree | classifier_keys(self.model_type) if config.head else tree
 
     def tensors(
         self, config: DecoderConfig, shapes: dict[str, PyTree], stored: Collection[str] = ()
@@ -140,7 +142,7 @@ class Mapping:
         """
         found: dict[str, list[tuple[int, list[int], str]]] = {}
         for name in shapes:
-            if is_adapter(name) or name.endswith(".scale_history"):
+            if is_adapter(name) or name == SCORE or name.endswith(".scale_history"):
                 continue
             at = layers_in(name)
             is_linear = name.startswith("blocks.") and config.linear_attention_at(at[0])
@@ -151,10 +153,12 @@ class Mapping:
             other = _entry(self.alternatives, name, config)
             order, theirs = other if other and other[1].replace("#", "0") in stored else entry
             found.setdefault(theirs, []).append((order, at, name))
-        return [
+        tensors = [
             self._tensor(config, theirs, {name: shapes[name].shape for *_, name in sorted(named)})
             for theirs, named in sorted(found.items(), key=lambda item: (min(item[1])[1], item[0]))
         ]
+        score = Tensor(SCORE_TENSOR, (1, config.dim), (SCORE,), (config.dim,), False, 1, False)
+        return [*tensors, score] if SCORE in shapes else tensors
 
     def _tensor(self, config: DecoderConfig, name: str, parts: dict[str, Sequence[int]]) -> Tensor:
         first, (*inputs, _) = next(iter(parts.items()))

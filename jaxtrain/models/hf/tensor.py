@@ -5,6 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxtrain.models.layers.score_head import SCORE
+
+_OTHER_TABLES = ("positions.table", SCORE)
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -31,7 +35,7 @@ class Tensor:
     @property
     def is_table(self) -> bool:
         """Whether it has a row for each token."""
-        return self.parts[0].endswith(".table") and self.parts[0] != "positions.table"
+        return self.parts[0].endswith(".table") and self.parts[0] not in _OTHER_TABLES
 
     @property
     def is_exact(self) -> bool:

@@ -11,6 +11,7 @@ from flax import nnx
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.hub import Repository
 from jaxtrain.models.families.base import Family
+from jaxtrain.models.hf.classifier import SCORE_TENSOR
 from jaxtrain.models.hf.files import FLOATS, Stored, tensors_in
 from jaxtrain.models.hf.multimodal import OTHER_PARTS, nested_name, prefix_among
 from jaxtrain.models.hf.tensor import Tensor
@@ -67,8 +68,11 @@ class PeftAdapter:
     """
 
     def __init__(self, name: str, base: Family) -> None:
-        self.folder, self._base = Repository(name), base
+        self.folder = Repository(name)
         self.config = PeftConfig.read(self.folder)
+        if self.config.has_score_head or base.head:
+            base = base.model_copy(update={"head": "score", "tie_embeddings": False})
+        self._base = base
         self.targets: dict[str, Target] = {}
         self.replaced: dict[str, Stored] = {}
         """The tensors that take the place of the base model's, by their names there."""
@@ -77,6 +81,7 @@ class PeftAdapter:
         self.rows: dict[str, tuple[list[int], Stored]] = {}
         """The ids and the values of the rows that take the place of a table's own."""
         self._stored, self._faults = self._list(), list[str]()
+        self._check_labels()
         self._shared: list[Stored] = []
         names = [key.removeprefix(PREFIX) for key in self._stored]
         others = filter(OTHER_PARTS.fullmatch, names)
@@ -124,6 +129,14 @@ class PeftAdapter:
         # PEFT writes some of `modules_to_save` twice.
         twice = {k for k in found if (plain := _SAVED_AGAIN.sub("", k)) != k and plain in found}
         return {key: stored for key, stored in found.items() if key not in twice}
+
+    def _check_labels(self) -> None:
+        head = self._stored.get(PREFIX + SCORE_TENSOR)
+        if head and len(head.shape) == 2 and head.shape[0] != 1:
+            raise UserError(
+                f"{self.folder.name} is a classifier with {head.shape[0]} labels, and a reward "
+                "model has one; name an adapter that was trained with num_labels=1"
+            )
 
     def other_part(self) -> str | None:
         """A tensor that changes a vision tower or the like. Text alone leaves its B at 0."""
@@ -240,7 +253,7 @@ class PeftAdapter:
                 f"{' and '.join(unread[:2]):.300}{missing}; {advice}"
             )
         alone = [each for each in self._pair if each not in self.replaced]
-        if len(alone) == 1 and self.vocab_size != self._base.vocab_size:
+        if len(alone) == 1 and not self._base.head and self.vocab_size != self._base.vocab_size:
             self._faults.append(f"has resized the vocabulary, and has no {alone[0]}")
         if not self.targets:
             self._faults.append("has target_modules that match no layer")

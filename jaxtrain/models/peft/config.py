@@ -45,7 +45,7 @@ class PeftConfig(BaseModel):
     model_config = ConfigDict(extra="allow", strict=True, frozen=True, allow_inf_nan=False)
 
     peft_type: Literal["LORA"]
-    task_type: Literal["CAUSAL_LM"] | None = None
+    task_type: Literal["CAUSAL_LM", "SEQ_CLS"] | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
     r: Rank = 8
@@ -90,6 +90,11 @@ class PeftConfig(BaseModel):
                 )
         return config
 
+    @property
+    def has_score_head(self) -> bool:
+        """Whether it is a classifier's, whose head PEFT saves whether or not that is listed."""
+        return self.task_type == "SEQ_CLS"
+
     def targets(self, module: str, is_linear: bool) -> bool:
         """Whether a module has an adapter. `is_linear` says whether "all-linear" takes it."""
         saved = (re.match(rf"(.*\.)?({m})($|\.)", module) for m in self.modules_to_save or ())
@@ -103,7 +108,8 @@ class PeftConfig(BaseModel):
 
     def saves(self, tensor: str) -> bool:
         """Whether a tensor is in one of `modules_to_save`."""
-        return any(f".{module}." in f".{tensor}" for module in self.modules_to_save or ())
+        saved = [*(self.modules_to_save or ()), *(["score"] if self.has_score_head else [])]
+        return any(f".{module}." in f".{tensor}" for module in saved)
 
     def rank(self, module: str) -> int:
         return _by_pattern(self.rank_pattern or {}, module, self.r)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from jaxtrain.core.types import PyTree
 from jaxtrain.models.families.base import Family
 from jaxtrain.models.hf.multimodal import TEXT_ONLY
+from jaxtrain.models.layers.score_head import SCORE
 from jaxtrain.models.lora import is_adapter
 from jaxtrain.models.peft.adapter import layer_of
 
@@ -15,7 +16,7 @@ def why_no_adapter(
     model: Family, weights: dict[str, PyTree], trained: Collection[str]
 ) -> str | None:
     """What PEFT cannot hold of the `trained` weights and what to do instead, or None."""
-    if whole := [name for name in trained if not is_adapter(name)]:
+    if whole := [name for name in trained if not is_adapter(name) and name != SCORE]:
         return f"{whole[0]} is trained too, which an adapter cannot hold; {MERGE}"
     if any(".experts." in name for name in trained):
         return (
@@ -37,7 +38,7 @@ def why_no_adapter(
             f"PEFT cannot adapt Mamba's output projection; {MERGE}, or train with "
             "'lora.targets=[q, k, v, gate]'"
         )
-    heads = ("output.", "embedding.adapter.") if model.tie_embeddings else "output."
+    heads = ("output.", "embedding.adapter.") if model.has_tied_head else "output."
     has_head = any(is_adapter(name) and name.startswith(heads) for name in weights)
     if has_head and model.hf.modules["output"] != "lm_head":
         # PEFT would drop an adapter under the other name, with no more than a warning.

@@ -49,7 +49,13 @@ def found_base(adapter: str) -> str:
 
 
 def model_section(adapter: PeftAdapter, model: Json, given: Json) -> Json:
-    """The base's `model` section, with the tables as the adapter leaves them."""
+    """The base's `model` section, with the tables and the head as the adapter leaves them."""
+    if adapter.config.has_score_head:
+        model = model | {"head": "score"}
+        if given.get("score_padding") is None and (padding := _padding(adapter.folder)) is not None:
+            model["score_padding"] = padding
+    if model.get("head"):
+        return model | {"vocab_size": adapter.vocab_size}
     if not (is_tied := adapter.is_tied) and given.get("tie_embeddings"):
         raise UserError(
             f"model.tie_embeddings=true, and under {adapter.folder.name} the head is not the "
@@ -59,9 +65,19 @@ def model_section(adapter: PeftAdapter, model: Json, given: Json) -> Json:
     return model | {"vocab_size": adapter.vocab_size, "tie_embeddings": tie_embeddings}
 
 
-def lora_section(adapter: PeftAdapter, given: LoraConfig, is_tied: bool) -> Json:
+def _padding(folder: Repository) -> int | None:
+    """The id of the padding token of an adapter's own tokenizer, by which TRL finds the end."""
+    token = (folder.read_json("tokenizer_config.json", if_cached=True) or {}).get("pad_token")
+    token = token.get("content") if isinstance(token, dict) else token
+    spec = folder.read_json("tokenizer.json", if_cached=True) if token else None
+    added = (spec or {}).get("added_tokens") or ()
+    return next((each["id"] for each in added if each["content"] == token), None)
+
+
+def lora_section(adapter: PeftAdapter, given: LoraConfig, model: Json) -> Json:
     """The adapter's `lora` section. `given` may set dropout, and train more weights or tokens."""
-    config, tied = adapter.config, {"output", "output.table"} if is_tied else set()
+    has_output = not (model["tie_embeddings"] or model.get("head"))
+    config, tied = adapter.config, set() if has_output else {"output", "output.table"}
     targets = {layer_of(k): each for each in adapter.targets.values() for k in each.tensor.parts}
     targets = {layer: each for layer, each in targets.items() if layer not in tied}
     ranks = {k: each.rank for k, each in targets.items() if each.rank != config.r}

@@ -10,6 +10,7 @@ from jaxtrain.core.errors import UserError
 from jaxtrain.core.hub import Repository
 from jaxtrain.core.types import Json, Shape
 from jaxtrain.models.families.base import Family
+from jaxtrain.models.hf.classifier import SCORE_TENSOR
 from jaxtrain.models.hf.quantisation import Source
 from jaxtrain.models.hf.tensor import Tensor
 from jaxtrain.models.lora import LoraConfig, is_adapter
@@ -91,6 +92,10 @@ class AdaptedWeights(PretrainedWeights):
     @cached_property
     def _digest(self) -> str | None:
         return adapter_digest(self._adapter.folder)
+
+    @property
+    def _has_score_head(self) -> bool:
+        return SCORE_TENSOR in self._adapter.replaced or super()._has_score_head
 
     def _checked(self, tensor: Tensor, name: str, source: Source | None) -> Source:
         return self._adapter.replaced.get(name) or super()._checked(tensor, name, source)

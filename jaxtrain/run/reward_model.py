@@ -1,0 +1,119 @@
+"""A frozen reward model as an entry of `grpo.rewards`."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+from jax.sharding import Mesh
+
+from jaxtrain.config import Config
+from jaxtrain.config.build import build_abstract_state, unsharded_state
+from jaxtrain.config.schema import amend
+from jaxtrain.core.errors import UserError
+from jaxtrain.data.example_types import Conversation, Message
+from jaxtrain.data.tokenization.tokenizer import load_tokenizer
+from jaxtrain.models.layers.weights import cast_matrices
+from jaxtrain.parallel.hosts import together
+from jaxtrain.parallel.memory import explain_memory_errors
+from jaxtrain.parallel.mesh import MeshConfig
+from jaxtrain.run.load_model import SavedModel, open_model
+from jaxtrain.run.reward_scores import RewardScorer, encode_whole
+from jaxtrain.training.rl.reward_config import RewardConfig
+
+_KEYS = (
+    *("train.dtype", "model.max_positions", "data.tokenizer", "data.eos_token"),
+    *("data.chat_template", "data.template_args.*"),
+)
+Turns = str | list[Message]
+
+
+def find_reward_model(entry: RewardConfig, dtype: str) -> SavedModel:
+    """The model that an entry names, to compute in `dtype`. It reads no weight.
+
+    The entry's `args` are overrides, as `jaxtrain.load` takes them.
+    """
+    given = {"train.dtype": dtype} | (entry.args or {})
+    overrides = [f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in given.items()]
+    try:
+        saved = open_model(entry.source, overrides, _KEYS)
+        saved.check_is_reward_model()
+        if not saved.config.data.tokenizer:
+            raise UserError("it has no tokenizer.json; name one in args: {data.tokenizer: PATH}")
+    except UserError as error:
+        raise UserError(f"grpo.rewards has the model {entry.source}: {error}") from None
+    if saved.run:  # A checkpoint is read in the dtypes that it has.
+        return saved
+    return replace(saved, config=amend(saved.config, precision=_held(saved.config)))
+
+
+def reward_model_bytes(config: Config) -> int:
+    """The size of the weights of all the models in `grpo.rewards`, on all devices together."""
+    total = 0
+    for entry in (each for each in (config.grpo.rewards if config.grpo else ()) if each.model):
+        own = find_reward_model(entry, config.train.dtype).config
+        weights = jax.tree.leaves(unsharded_state(amend(own, precision=_held(own))).shapes.weights)
+        total += sum(weight.size * weight.dtype.itemsize for weight in weights)
+    return total
+
+
+class RewardModel:
+    """A reward function that runs a model on the run's devices. All processes make and call it.
+
+    It reads the prompts and the completions with its own tokenizer and chat template.
+    """
+
+    def __init__(self, entry: RewardConfig, mesh: Mesh, dtype: str) -> None:
+        saved = together(lambda: find_reward_model(entry, dtype))
+        config, self._tokenizer = saved.config, together(lambda: load_tokenizer(saved.config.data))
+        mesh = _mesh_for(config, mesh)
+        with explain_memory_errors(f"use more devices, or a smaller model than {entry.source}"):
+            abstract = build_abstract_state(config, mesh)
+            module = abstract.model(saved.state(abstract.shapes).weights)
+            self._module = cast_matrices(module, config.train.dtype)
+        self._scorer = RewardScorer(config, mesh)
+
+    def __call__(
+        self, prompts: Sequence[Turns], completions: Sequence[Turns], **columns: object
+    ) -> list[float | UserError]:
+        """Each completion's score or, if the model cannot read it whole, the reason."""
+        read = [self._read(*pair) for pair in zip(prompts, completions, strict=True)]
+        with explain_memory_errors("lower grpo.max_tokens, or use more devices"):
+            scores = self._scorer(self._module, [ids for ids in read if isinstance(ids, list)])
+        remaining = iter(scores.tolist())
+        return [each if isinstance(each, UserError) else next(remaining) for each in read]
+
+    def _read(self, prompt: Turns, completion: Turns) -> list[int] | UserError:
+        try:
+            ids = encode_whole(self._tokenizer, self._joined(prompt, completion))
+            self._scorer.check(ids)
+        except UserError as error:
+            return error
+        return ids
+
+    def _joined(self, prompt: Turns, completion: Turns) -> str | Conversation:
+        """A side of a pair as training reads it: text is a turn, unless it is formatted already."""
+        if isinstance(prompt, str) and isinstance(completion, str):
+            chat = self._tokenizer.has_template and self._tokenizer.chat_for(Conversation([]))
+            if not chat or chat.is_formatted(prompt):
+                return prompt + completion
+        return Conversation([*_turns("user", prompt), *_turns("assistant", completion)])
+
+
+def _turns(role: str, given: Turns) -> list[Message]:
+    return [{"role": role, "content": given}] if isinstance(given, str) else given
+
+
+def _held(config: Config) -> dict[str, str]:
+    """The `precision` keys for matrices that are kept in the dtype in which they multiply."""
+    return {"weights": "bfloat16"} if config.train.dtype == "bfloat16" else {}
+
+
+def _mesh_for(config: Config, mesh: Mesh) -> Mesh:
+    """The run's devices, with the model's weights sharded over as many as its width allows.
+
+    Only ids and scores pass between the two models, so the policy's own axes need not suit it.
+    """
+    fsdp = math.gcd(mesh.size, config.decoder.dim)
+    return MeshConfig(data=-1, fsdp=fsdp).build([*mesh.devices.flat])
