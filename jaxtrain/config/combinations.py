@@ -1,5 +1,6 @@
 """Refuses settings that are valid alone and do not work together."""
 
+from jaxtrain.config.reward_checks import check_head
 from jaxtrain.config.rl_checks import check_grpo
 from jaxtrain.config.schema import Config
 from jaxtrain.core.errors import UserError
@@ -18,6 +19,7 @@ def check_combinations(config: Config) -> None:
             raise UserError(
                 f"the {name} section needs train.objective={name}; set that, or {name}=null"
             )
+    check_head(config)
     check_grpo(config)
     _check_distill(config)
     _check_experts(config)

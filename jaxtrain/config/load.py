@@ -106,7 +106,9 @@ def with_pretrained(tree: Tree) -> Config:
     rates = ("dropout", "attention_dropout", "embedding_dropout")
     objective = _text(tree.get("train"), "objective")
     compares = compares_replies(objective) or objective == "grpo"
-    sections = {"model": pretrained.complete(dict.fromkeys(rates if compares else (), 0.0) | given)}
+    defaults: Tree = dict.fromkeys(rates if compares else (), 0.0)
+    head = {"head": "score"} if objective == "reward" and not given.get("head") else {}
+    sections = {"model": pretrained.complete(defaults | given | head)}
     init, brought = _text(tree.get("lora"), "init"), set[tuple[str, str]]()
     if isinstance(data, dict) and data.get("tokenizer") is None and not data.get("source"):
         own = {k: v for k, v in peft.data_section(name, init).items() if data.get(k) is None}
@@ -120,7 +122,7 @@ def with_pretrained(tree: Tree) -> Config:
         adapter = PeftAdapter(init, pretrained.read_config(name, asked.decoder.ignore))
         model = sections["model"] = peft.model_section(adapter, sections["model"], given)
         assert asked.lora is not None
-        sections["lora"] = peft.lora_section(adapter, asked.lora, model["tie_embeddings"])
+        sections["lora"] = peft.lora_section(adapter, asked.lora, model)
     brought |= {(each, key) for each in sections for key in sections[each] if key not in tree[each]}
     config = validate(tree | sections | {"data": data})
     config.keys_of_pretrained.update(brought)

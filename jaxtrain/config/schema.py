@@ -124,6 +124,7 @@ class Config(Section):
         if isinstance(self.model, MoeFamily):
             self.fill(moe=MoeConfig())
         if isinstance(self.model, Family):
+            self.model.fill(head="score" if self.train.objective == "reward" else None)
             self._settle_positions(self.model)
         return self
 

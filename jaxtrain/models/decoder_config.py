@@ -112,6 +112,8 @@ class DecoderConfig(Section):
         self.fill(mlp_dim=self.default_mlp_dim())
         check_divisor("model.kv_heads", self.kv_heads, "model.heads", self.heads)
         self.check_ropes()
+        if self.score_padding is not None and not self.head:
+            raise ValueError("model.score_padding is for model.head=score; set that, or null")
         return self
 
     @property

@@ -1,0 +1,118 @@
+"""A reward model from its training to its uses, with a tokenizer that pads with its EOS."""
+
+import json
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+import jaxtrain
+from jaxtrain.core.errors import UserError
+from jaxtrain.parallel.mesh import MeshConfig
+from jaxtrain.run.reward_model import RewardModel, reward_model_bytes
+from jaxtrain.training.rl.reward_config import RewardConfig
+from tests.support import classifiers, exported, published, tiny
+from tests.support.chats import write_records
+from tests.support.vocabulary import write_tokenizer
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+PAIRS = [{"prompt": f"{n}+1?", "chosen": f"{n + 1}", "rejected": "no" * n} for n in range(1, 9)]
+PROMPTS = [pair["prompt"] for pair in PAIRS for _ in range(2)]
+REPLIES = [pair[side] for pair in PAIRS for side in ("chosen", "rejected")]
+CHATS = [
+    [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+    for prompt, reply in zip(PROMPTS, REPLIES, strict=True)
+]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reward")
+    exported.write(folder / "base", "model.vocab_size=272", "model.padding_token=1")
+    write_tokenizer(folder / "base", pad_token="</s>", chat_template=TEMPLATE)
+    write_records(pairs := folder / "pairs.jsonl", PAIRS)
+    settings = tiny.tuning_settings(folder, pairs=True)
+    settings += ["train.objective=reward", "data.tokenizer=null", "data.seq_len=64"]
+    settings += [f"data.train={pairs}", f"data.eval={pairs}", "lora.rank=2", "train.steps=6"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAXTRAIN_CACHE", str(folder / "cache"))
+        model = jaxtrain.train(tiny.CONFIG, settings).model
+    model.save(folder / "merged")
+    model.save(folder / "adapter", adapter=True)
+    return SimpleNamespace(folder=folder, model=model, scores=model.score(CHATS))
+
+
+def test_every_form_of_it_gives_the_scores_that_were_trained(trained, command):
+    folder, (chosen, rejected) = trained.folder, trained.scores.reshape(-1, 2).T
+    assert (chosen > rejected).all()
+    for name, scores in {"chosen": chosen, "rejected": rejected}.items():
+        logged = tiny.metric(folder / "run", f"eval_{name}_reward")[-1]
+        np.testing.assert_allclose(scores.mean(), logged, atol=1e-4)
+    # Neither the form of the input, nor what is beside it, moves a score.
+    ids = trained.model.tokenizer.encode("u:1+1?</s>a:2</s>")
+    alike = trained.model.score(["u:1+1?</s>a:2</s>", "u:1+1?</s>a:2", ids])
+    np.testing.assert_array_equal(alike, trained.scores[0])
+    for name in ("merged", "adapter"):
+        found = jaxtrain.load(folder / name).score(CHATS)
+        np.testing.assert_allclose(found, trained.scores, atol=1e-4)
+    data = f"data.eval={folder / 'pairs.jsonl'}"
+    code, out, err = command("eval", folder / "merged", data, "--json")
+    assert code == 0, err
+    assert json.loads(out)["accuracy"] == 1
+    np.testing.assert_allclose(json.loads(out)["margin"], (chosen - rejected).mean(), atol=1e-4)
+
+
+def test_as_a_reward_it_scores_alike_on_any_mesh_and_cuts_nothing(trained):
+    entry = RewardConfig(model=str(trained.folder / "merged"))
+    reward = RewardModel(entry, MeshConfig(pipeline=2).build(jax.devices()[:2]), "float32")
+    prompts, completions = [*PROMPTS, CHATS[0][:1], "a"], [*REPLIES, CHATS[0][1:], "long " * 50]
+    *scores, long = reward(prompts=prompts, completions=completions, answer=prompts)
+    np.testing.assert_allclose(scores, [*trained.scores, trained.scores[0]], atol=1e-4)
+    assert isinstance(long, UserError) and "the reward model reads 128" in str(long)
+    assert np.isfinite(reward(prompts=["a"], completions=[""]))
+
+    grpo = tiny.config("train.objective=grpo", f"grpo.rewards=[{{model: {entry.model}}}]")
+    stored = sum(x.nbytes for x in published.tensors(trained.folder / "merged").values())
+    assert reward_model_bytes(grpo) == stored + 4 * 32 * (320 - 272)  # The embedding is padded.
+
+
+def test_neither_kind_of_model_stands_in_for_the_other(trained, command):
+    run, base = trained.folder / "run", trained.folder / "base"
+    for arguments, message in [
+        (("generate", run, "--prompt", "a"), "predicts no token"),
+        (("eval", run, "--tasks", "piqa"), "predicts no token"),
+        (("eval", run, "train.objective=sft"), "predicts no token"),
+        (("eval", trained.folder / "adapter", "train.objective=sft"), "predicts no token"),
+        (("eval", base, "train.objective=reward"), "is no reward model"),
+    ]:
+        code, _, err = command(*arguments)
+        assert code == 2 and message in " ".join(err.split()), arguments
+    with pytest.raises(UserError, match="predicts no token"):
+        trained.model.logits([[1]])
+    with pytest.raises(UserError, match=r"texts\[1\] is refused: it has 201 tokens"):
+        trained.model.score(["a", "b" * 200])
+    with pytest.raises(UserError, match="is no reward model"):
+        jaxtrain.load(base).score("a")
+    with pytest.raises(UserError, match=r"grpo\.rewards has the model .* is no reward model"):
+        RewardModel(RewardConfig(model=str(base)), trained.model.mesh, "float32")
+
+
+@pytest.mark.torch
+def test_transformers_and_peft_give_those_scores_for_a_padded_batch(trained):
+    import peft
+    import transformers
+
+    for name in ("merged", "adapter"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder := trained.folder / name)
+        if name == "merged":
+            model = published.load(folder, classifiers.KIND)
+        else:
+            model = peft.AutoPeftModelForSequenceClassification.from_pretrained(
+                folder, num_labels=1, pad_token_id=tokenizer.pad_token_id
+            )
+        inputs = tokenizer.apply_chat_template(CHATS, padding=True, return_tensors="pt")
+        np.testing.assert_allclose(classifiers.scores(model, inputs), trained.scores, atol=1e-4)
