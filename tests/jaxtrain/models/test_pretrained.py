@@ -42,7 +42,7 @@ def weights(folder, *overrides, devices=1):
         ((), {"auto_map": {"AutoModel": "x.Y"}}, "auto_map="),
         ((), {"sliding_window": 8}, "sliding_window=8 is not supported"),
         ((), {"rope_interleaved": True}, "model.ignore=rope_interleaved"),
-        ((), {"architectures": ["LlamaForSequenceClassification"]}, "architectures has"),
+        ((), {"architectures": ["LlamaForTokenClassification"]}, "architectures has"),
         ((), {"rope_parameters": None, "rope_scaling": {"type": "dynamic"}}, "rope_type='dynamic'"),
         ((), {"rope_parameters": {"factor": 2.0}}, "RoPE's factor=2.0"),
         ((), {"rope_parameters": LLAMA3 | {"beta_fast": 3}}, "beta_fast, which does not apply"),

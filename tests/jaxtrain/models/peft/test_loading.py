@@ -82,7 +82,7 @@ def test_a_base_that_has_moved_can_be_named(base, tmp_path):
     ("fields", "message"),
     [
         ({"peft_type": "IA3"}, "peft_type='IA3'"),
-        ({"task_type": "SEQ_CLS"}, "task_type='SEQ_CLS'"),
+        ({"task_type": "TOKEN_CLS"}, "task_type='TOKEN_CLS'"),
         ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights='pissa_niter_4'"),
         ({"lora_bias": True}, "lora_bias=True"),
         ({"later_field": "on"}, "later_field='on'"),
