@@ -45,6 +45,7 @@ from jaxtrain.run.samples import check_sample
 from jaxtrain.run.sources import Streamed, open_data
 from jaxtrain.run.start import Start
 from jaxtrain.run.tasks.harness import check_extra
+from jaxtrain.run.teacher import with_teacher
 from jaxtrain.run.untrained import with_token_rows
 from jaxtrain.training.saving import Signals
 
@@ -112,6 +113,7 @@ def open_run_as(config: Config, data: object, eval_data: object, is_guest: bool)
         if stream:
             stack.callback(stream.close)
         config = hosts.together(lambda: with_token_rows(config, corpus, *records))
+        config = with_teacher(config, corpus.tokenizer, *records)
         sample, seq_len = config.sample, config.data.seq_len
         hosts.together(lambda: check_sample(sample, corpus.tokenizer, config.model, seq_len))
         layout, mesh, calls = early or lay_out(config)
@@ -149,6 +151,7 @@ def open_run_as(config: Config, data: object, eval_data: object, is_guest: bool)
             goodput_tracker.begin(history.attempt, start.progress.step)
         stack.push(lambda kind, *_: goodput_tracker.write(is_orderly_end=kind in (None, Stopped)))
         stack.callback(checkpoints.close)
+        layout = layout.with_teacher(config.teacher)
         train = {"steps": steps, "epochs": None, "attention": record["attention"]["backend"]}
         derived = {name: getattr(config, name) for name in ("model", "data", "lora", "schedule")}
         resolved = amend(layout.model_copy(update=derived), train=train)
@@ -229,7 +232,8 @@ def _facts(folder: RunFolder, config: Config, asked: Tree, corpus: Corpus | Data
     place = {"path": str(folder.path.resolve())}
     digests: Record = {"data": corpus.digest, "eval_data": corpus.eval_digest}
     digests |= {"data_revisions": corpus.revisions} if corpus.revisions else {}
-    return place | digests | {"config": auto.dump(config), "asked": asked}
+    teacher = {"teacher": config.teacher.model_dump()} if config.teacher else {}
+    return place | digests | teacher | {"config": auto.dump(config), "asked": asked}
 
 
 def _remaining(

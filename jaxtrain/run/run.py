@@ -49,6 +49,7 @@ from jaxtrain.run.sources import abstract_batch
 from jaxtrain.run.start import Start
 from jaxtrain.run.tasks.hook import ScoreTasks
 from jaxtrain.run.tasks.scoring import Tasks
+from jaxtrain.run.teacher import load_teacher
 from jaxtrain.training.divergence import WINDOW, Divergence
 from jaxtrain.training.hooks import Evaluate, Log, Periodic, Profile, TrialEvaluation
 from jaxtrain.training.loop import Hook
@@ -283,7 +284,7 @@ class Run:
         weights, source = load_pretrained(self.config, step.shapes.weights)
         write = partial(write_assets, self._folder, self.config, self._corpus, source)
         from_primary(lambda: self._history.replace_assets(write))
-        return step.init(weights)
+        return step.init(weights, load_teacher(self.config, step.shapes.teacher))
 
     def _keep_plan(self, step: Step) -> None:
         """Saves the pipeline's schedule for the report. A finished run keeps the one it had."""
