@@ -28,6 +28,8 @@ def check_grpo(config: Config) -> None:
             f"grpo.replay_routing needs experts, and {config.model.family} has none; set it to "
             "false"
         )
+    if config.grpo.replay_routing and model["experts"] > 2**15:
+        raise UserError("grpo.replay_routing keeps up to 32,768 experts apart; set it to false")
     if config.memory.stream != "none":
         raise UserError(
             f"memory.stream={config.memory.stream} has a few layers on the devices, and grpo "

@@ -31,7 +31,7 @@ from jaxtrain.training.step import Step
 log = logging.getLogger(__name__)
 
 _SHOWN_BATCHES = 100
-"""About so many of a run's batches have completions in `rollouts.jsonl`."""
+"""About so many of a run's batches have completions on file, and a tenth of those on screen."""
 
 
 class Reinforcement:
@@ -77,10 +77,10 @@ class Reinforcement:
             return hooks
         drawn = [(p, draw_of(at, HELD_OUT, 0, section.group_size)) for at, p in enumerate(problems)]
         sampling = {"max_tokens": section.max_tokens, "temperature": section.eval_temperature}
-        play = partial(self._player.play, drawn=drawn, **sampling)
+        play = partial(self._player.play, step, drawn=drawn, **sampling)
         done = from_primary(lambda: metrics and metrics.last_step("eval_reward")) or 0
         when = config.eval.every, config.train.steps or 0, done, config.eval.at_start
-        evaluation = EvaluateRewards(*when, step, play, self._rewards)
+        evaluation = EvaluateRewards(*when, play, self._rewards)
         check(dict.fromkeys(evaluation.names(has_average=config.averaging is not None)))
         return [*hooks, evaluation]
 
@@ -93,10 +93,11 @@ class Reinforcement:
     def _show(self, step: int, episodes: Sequence[Episode], scores: Scores) -> None:
         updates = self._section.updates
         batch, last = (step - 1) // updates, ((self._config.train.steps or 0) - 1) // updates
-        if self._shown and (batch % max(1, last // _SHOWN_BATCHES) == 0 or batch == last):
+        every = max(1, last // _SHOWN_BATCHES)
+        if self._shown and (batch % every == 0 or batch == last):
             self._shown.append(row := rollouts_row(step, episodes, scores))
             self._shown.sync()
-            if batch % (10 * max(1, last // _SHOWN_BATCHES)) == 0:
+            if batch % (10 * every) == 0:
                 log.info("%s", glimpse(row))
 
 

@@ -1,9 +1,7 @@
 """Samples episodes with a run's present weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-from flax import nnx
+from functools import partial
 
 from jaxtrain.data.example_types import Problem
 from jaxtrain.models.generation.config import Sampling
@@ -11,17 +9,17 @@ from jaxtrain.run.rollout_writer import RolloutWriter
 from jaxtrain.run.samples import RunWriter
 from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.playing import play
+from jaxtrain.training.state import TrainState
+from jaxtrain.training.step import Step
 
 
-@dataclass
 class Player(RunWriter):
     """A run's sampler. Its KV cache and its weights are freed before each call returns."""
 
-    kind = RolloutWriter
-
     def play(
         self,
-        module: nnx.Module,
+        step: Step,
+        state: TrainState,
         drawn: Sequence[tuple[Problem, int]],
         max_tokens: int,
         temperature: float,
@@ -29,6 +27,6 @@ class Player(RunWriter):
         """An episode for each problem and draw. All processes call it, and get the same."""
         config = self.config
         sampling = Sampling(max_tokens=max_tokens, temperature=temperature, seed=config.run.seed)
-        with self.of(module) as writer:
+        with self.of(step.model(state), partial(RolloutWriter, shapes=step.shapes)) as writer:
             limit = config.data.seq_len
             return play(drawn, writer.replies, self.tokenizer, sampling, limit, config.grpo)

@@ -1,10 +1,9 @@
 """The text that a model writes during its run, for the `sample` section."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ClassVar
 
 from flax import nnx
 from jax.sharding import Mesh
@@ -68,16 +67,15 @@ class RunWriter:
     tokenizer: Tokenizer
     folder: RunFolder
     _writer: Writer | None = None
-    kind: ClassVar[type[Writer]] = Writer
 
     @contextmanager
-    def of(self, module: nnx.Module) -> Iterator[Writer]:
+    def of(self, module: nnx.Module, make: Callable[..., Writer] = Writer) -> Iterator[Writer]:
         if self._writer:
             self._writer.update(module)
         else:
             assets = Repository(str(self.folder.assets))
             stops = from_primary(lambda: [*stop_ids(assets, self.tokenizer)])
-            self._writer = self.kind(module, self.mesh, self.config, self.tokenizer, stops)
+            self._writer = make(module, self.mesh, self.config, self.tokenizer, stops)
         try:
             yield self._writer
         finally:

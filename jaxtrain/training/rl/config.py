@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from jaxtrain.core.section import BelowOne, Count, NonNegative, Positive, Section, Several, derived
-from jaxtrain.core.user_code import Factory
+from jaxtrain.training.rl.environment import EnvironmentConfig
 from jaxtrain.training.rl.reward_config import RewardConfig
 
 MOST_REFILLS = 64
@@ -14,7 +14,7 @@ MOST_REFILLS = 64
 class GrpoConfig(Section):
     rewards: Several[RewardConfig] = ()
     """[Rewards](rewards.md), whose weighted sum is maximised, each a name or `{name, weight}`."""
-    environment: Factory | None = None
+    environment: EnvironmentConfig | None = None
     """A class with `reset` and `step`, for [episodes of several turns](environments.md)."""
     max_turns: Count | None = None
     """The most turns that the model takes in an environment. By default 8."""

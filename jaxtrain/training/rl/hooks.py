@@ -4,8 +4,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from flax import nnx
-
 from jaxtrain.checkpoint.part import Progress
 from jaxtrain.monitor.metrics import Row
 from jaxtrain.training.hooks import Scheduled
@@ -14,7 +12,6 @@ from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.groups import reward_metrics
 from jaxtrain.training.rl.rewards import Rewards
 from jaxtrain.training.state import TrainState
-from jaxtrain.training.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +32,7 @@ _SYMPTOMS: dict[str, Callable[[Row], bool]] = {
 class EvaluateRewards(Scheduled):
     """Scores one episode for each held-out prompt, with the same random draws each time."""
 
-    step: Step
-    play: Callable[[nnx.Module], list[Episode]]
+    play: Callable[[TrainState], list[Episode]]
     rewards: Rewards
 
     def names(self, has_average: bool) -> list[str]:
@@ -52,7 +48,7 @@ class EvaluateRewards(Scheduled):
         return metrics
 
     def _score(self, state: TrainState, taken: int) -> Row:
-        episodes = self.play(self.step.model(state))
+        episodes = self.play(state)
         return reward_metrics(episodes, self.rewards.submit(episodes, taken).result())
 
 

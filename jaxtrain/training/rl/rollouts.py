@@ -9,7 +9,6 @@ from functools import partial
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.experimental import multihost_utils
 
 from jaxtrain.core.batch import TextBatch
@@ -29,8 +28,8 @@ from jaxtrain.training.rl.rewards import Pending, Rewards, Scores
 from jaxtrain.training.state import TrainState
 from jaxtrain.training.step import Step
 
-Play = Callable[[nnx.Module, Sequence[tuple[Problem, int]]], list[Episode]]
-"""Samples an episode for each problem and draw, with a model's weights."""
+Play = Callable[[Step, TrainState, Sequence[tuple[Problem, int]]], list[Episode]]
+"""Samples an episode for each problem and draw, with a state's weights."""
 
 HELD_OUT = MOST_REFILLS + 1
 """In place of a shuffle's number, for the draws of held-out prompts."""
@@ -124,7 +123,7 @@ class Rollouts:
             for member in range(size)
         ]
         with self._timed("sampling_seconds"):
-            return self.play(self._step.model(state), drawn)
+            return self.play(self._step, state, drawn)
 
     def _submit(self, episodes: list[Episode], number: int) -> Pending:
         with self._timed("reward_seconds"):

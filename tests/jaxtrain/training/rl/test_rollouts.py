@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain.data.example_types import Problem
 from jaxtrain.training.objectives.grpo import OLD_LOGPROBS, SAMPLER_LOGPROBS
@@ -33,7 +33,7 @@ class Run:
     def problems(self, shuffle, indices):
         return [Problem("", "", [index + 100 * shuffle], {}) for index in indices]
 
-    def play(self, state, drawn):
+    def play(self, step, state, drawn):
         self.events.append(("sample", state, [problem.ids[0] for problem, _ in drawn[::2]]))
         self.draws += [draw for _, draw in drawn]
         return [
@@ -53,9 +53,8 @@ class Run:
     def take(self, steps, examples, in_data=np.asarray):
         """Each step's position, batch and metrics."""
         step = SimpleNamespace(
-            model=lambda state: state,
             score=lambda state, batch: np.full(batch.tokens.shape, state, np.float32),
-            batch_sharding=SingleDeviceSharding(jax.devices()[0]),
+            batch_sharding=NamedSharding(Mesh(jax.devices()[:1], ("rows",)), PartitionSpec()),
         )
         taken, batches = [], self.rollouts.batches(step, steps, examples, in_data)
         for number, (position, deferred) in zip(steps, batches, strict=True):
