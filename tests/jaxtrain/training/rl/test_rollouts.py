@@ -46,7 +46,7 @@ class Run:
 
         def result():
             self.events.append(("wait", episodes[0].problem.ids[0]))
-            return Scores({}, total, total < 0, 0, {}, {})
+            return Scores({}, total, total < 0, {}, {})
 
         return Pending(result)
 
