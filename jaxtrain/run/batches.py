@@ -6,6 +6,7 @@ from contextlib import closing
 import numpy as np
 
 from jaxtrain.config import Config
+from jaxtrain.config.rl_batches import made_up_rollouts
 from jaxtrain.core.batch import Batch
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.loader import load_batches
@@ -13,7 +14,6 @@ from jaxtrain.data.prompts.corpus import PromptCorpus
 from jaxtrain.data.streams.feed import Feed, InData
 from jaxtrain.data.user_source import Dataset
 from jaxtrain.run.model_checks import id_check, with_checked_ids
-from jaxtrain.run.rl_batches import made_up_rollouts
 from jaxtrain.run.sources import Streamed, abstract_batch
 from jaxtrain.training.rl.deferred import to_devices
 from jaxtrain.training.step import Step

@@ -15,6 +15,7 @@ from jaxtrain.config import Config, auto
 from jaxtrain.config.asked import asked_tree
 from jaxtrain.config.backends import attention_backend, with_checked_backends
 from jaxtrain.config.combinations import check_steps
+from jaxtrain.config.rl_batches import steps_per_batch
 from jaxtrain.config.schema import amend
 from jaxtrain.config.tree import Tree
 from jaxtrain.core.errors import RolledBack, Stopped, UserError
@@ -38,7 +39,6 @@ from jaxtrain.run.planned import early_layout, lay_out
 from jaxtrain.run.rates import check_cooldown, with_cooldown, with_warmup
 from jaxtrain.run.resuming import check_finished, check_resume, note_changes
 from jaxtrain.run.rl import Reinforcement
-from jaxtrain.run.rl_batches import steps_per_batch
 from jaxtrain.run.run import Run
 from jaxtrain.run.run_dir import Record, RunFolder
 from jaxtrain.run.samples import check_sample

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxtrain.config import Config
+from jaxtrain.config.rl_batches import rows_of
 from jaxtrain.core.types import Json
 from jaxtrain.data.cache import hash_of
 from jaxtrain.data.example_types import Problem
@@ -16,7 +17,6 @@ from jaxtrain.data.streams.feed import InData
 from jaxtrain.data.streams.snapshot import Arrays
 from jaxtrain.monitor.metrics import MetricsFile
 from jaxtrain.parallel.hosts import from_primary, is_primary, together
-from jaxtrain.run.rl_batches import rows_of
 from jaxtrain.run.rl_sampling import Player
 from jaxtrain.run.run_dir import RunFolder
 from jaxtrain.training.loop import Hook

@@ -8,10 +8,10 @@ from typing import NoReturn
 from jaxtrain.checkpoint.manager import Checkpoints
 from jaxtrain.checkpoint.part import Progress
 from jaxtrain.config import Config
+from jaxtrain.config.rl_batches import steps_per_batch
 from jaxtrain.core.errors import RolledBack, RunError, UserError
 from jaxtrain.parallel.hosts import is_primary
 from jaxtrain.run.history import History
-from jaxtrain.run.rl_batches import steps_per_batch
 from jaxtrain.training.divergence import RollbackConfig
 from jaxtrain.training.trend import Trend
 

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Sharding
 
 from jaxtrain.config import Config
+from jaxtrain.config.rl_batches import abstract_rollouts
 from jaxtrain.config.schema import amend
 from jaxtrain.core import user_code
 from jaxtrain.core.batch import Batch, TextBatch
@@ -37,7 +38,6 @@ from jaxtrain.models.peft.sections import tokenizer_of
 from jaxtrain.models.vision.base import VisionConfig
 from jaxtrain.parallel.hosts import from_primary, together
 from jaxtrain.run.prompt_data import fit_prompts, read_prompts, sampled_tokens
-from jaxtrain.run.rl_batches import abstract_rollouts
 from jaxtrain.run.vocab_checks import (
     check_positions,
     check_tokenizer,
