@@ -1,15 +1,14 @@
 """Opens the data of a run that samples its own completions."""
 
-from collections.abc import Callable
-
 from jaxtrain.config import Config
 from jaxtrain.core.errors import UserError
 from jaxtrain.data.hf_datasets import Catalog, is_iterable
 from jaxtrain.data.prompts.corpus import PromptCorpus, prepare_prompts
 from jaxtrain.data.prompts.lengths import Room
 from jaxtrain.data.resuming import Given, Record, as_recorded
-from jaxtrain.parallel.hosts import from_primary, together
+from jaxtrain.parallel.hosts import together
 from jaxtrain.run.vocab_checks import fit_length, fit_vocabulary, position_limit
+from jaxtrain.training.rl.playing import opening_tokens
 
 
 def sampled_tokens(config: Config) -> int | None:
@@ -31,17 +30,16 @@ def read_prompts(config: Config, record: Record, origin: Record, given: Given) -
     return prepare_prompts(data, config.train.objective, _has_environment(config), catalog)
 
 
-def fit_prompts(
-    config: Config, corpus: PromptCorpus, once: Callable[[Callable[[], int]], int]
-) -> tuple[Config, PromptCorpus]:
+def fit_prompts(config: Config, corpus: PromptCorpus) -> tuple[Config, PromptCorpus]:
     """The config with the sizes that follow from the prompts, and the prompts that fit.
 
-    Args:
-      once: runs the user's environment, on one process for all.
+    All processes call it, since it tries any environment.
     """
     max_tokens = sampled_tokens(config)
     assert max_tokens
     room = Room(f"{config.train.objective}.max_tokens", max_tokens, position_limit(config))
+    if environment := config.grpo and config.grpo.environment:
+        room = room._replace(opening=opening_tokens(corpus.probes(), corpus.tokenizer, environment))
     corpus = corpus.fitted(room)
     # The corpus's section has stand-in names for a program's own records.
     data = config.data.model_copy(update={"seq_len": corpus.config.seq_len})
@@ -56,7 +54,7 @@ def held_out_prompts(config: Config, record: Record) -> tuple[Config, PromptCorp
             return read_prompts(config, record, {}, None)
         return prepare_prompts(config.data, config.train.objective, _has_environment(config), None)
 
-    return fit_prompts(config, together(read), from_primary)
+    return fit_prompts(config, together(read))
 
 
 def _has_environment(config: Config) -> bool:

@@ -71,9 +71,7 @@ def prepare_data(
     train, held_out = _own_data(config, train, held_out)
     train = _checked(train, lambda describe: describe())
     config, corpus = _prepare(config, train, held_out, record or {}, origin or {})
-    if isinstance(corpus, PromptCorpus):
-        return fit_prompts(config, corpus, lambda measure: measure())
-    return config, corpus
+    return fit_prompts(config, corpus) if isinstance(corpus, PromptCorpus) else (config, corpus)
 
 
 def open_data(
@@ -83,9 +81,7 @@ def open_data(
     train, held_out = together(partial(_own_data, config, train, held_out))
     train = _checked(train, from_primary)
     config, corpus = together(partial(_prepare, config, train, held_out, record, origin))
-    if isinstance(corpus, PromptCorpus):
-        return fit_prompts(config, corpus, from_primary)
-    return config, corpus
+    return fit_prompts(config, corpus) if isinstance(corpus, PromptCorpus) else (config, corpus)
 
 
 def is_text(config: Config, source: object) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jaxtrain.core.types import Json
 from jaxtrain.data.chat.assistant_spans import AssistantSpans
+from jaxtrain.data.chat.call_format import CallFormat
 from jaxtrain.data.chat.escaping import SpecialTokens, unescaped
 from jaxtrain.data.chat.field_check import FieldCheck
 from jaxtrain.data.chat.reasoning import Policy, Reasoning
@@ -59,7 +60,7 @@ class Chat:
     ) -> None:
         """`named` has `eos_token` and the like. `added` says which added tokens are special."""
         self.source, self._named, self._added, self._options = source, named, added, options
-        self._field_check = FieldCheck(lambda *given: self._render(*given).text, options.ignoring)
+        self._field_check = FieldCheck(lambda *given: self.render(*given).text, options.ignoring)
 
     @cached_property
     def template(self) -> Template:
@@ -72,6 +73,27 @@ class Chat:
         has_own = "tool_calls" in self.source or not self.ends.end_token
         call = self.ends.call_token if has_own else None
         return (*self.ends.answer_tokens, *filter(None, [call]))
+
+    @cached_property
+    def turn_tokens(self) -> set[str]:
+        """The tokens with which the template may end an assistant's turn, the last or not."""
+        return {
+            *self.stop_tokens,
+            *filter(None, [self.ends.end_token, self._named.get("eos_token")]),
+        }
+
+    @cached_property
+    def reasoning_end(self) -> str:
+        """What a model writes between its reasoning and its answer."""
+        between = self._reasoning.sample().partition("ThinkProbe")[2].partition("SayProbe")[0]
+        return "</think>" if "</think>" in between else between.strip() or "</think>"
+
+    @cached_property
+    def outside_markers(self) -> SpecialTokens:
+        """What an environment's text must not spell: any special token, and the template's own."""
+        source = self.tool_use.template.source
+        own = (t for t, is_special in self._added.items() if is_special or t in source)
+        return SpecialTokens({token for token in own if not token.isalnum()})
 
     def needs_preambles(self, conversation: Conversation) -> bool:
         """Whether the template has no place for some of the conversation's use of tools."""
@@ -91,7 +113,7 @@ class Chat:
             raise TemplateError("has no message left under data.ignore=[system]")
         conversation = Conversation(messages, conversation.tools, self._args(conversation, note))
         try:
-            rendering = self._render(conversation, is_prompt)
+            rendering = self.render(conversation, is_prompt)
         except TemplateError as error:
             if messages[0]["role"] != "system" or self._takes_system:
                 raise
@@ -111,7 +133,8 @@ class Chat:
         header = self.replies.header.strip()
         return bool(self._turn_markers.pattern.search(header)) and prompt.rstrip().endswith(header)
 
-    def _render(self, conversation: Conversation, is_prompt: bool = False) -> Rendering:
+    def render(self, conversation: Conversation, is_prompt: bool = False) -> Rendering:
+        """The text of a conversation as `write` gives it, with no check."""
         template = self.template
         conversation = self._reasoning.place(self._with_system(conversation))
         if uses_tools(conversation):
@@ -238,11 +261,15 @@ class Chat:
 
     @cached_property
     def ends(self) -> TurnEnds:
-        return TurnEnds(self._render, self._added, self._all_markers, self._reasoning.sample)
+        return TurnEnds(self.render, self._added, self._all_markers, self._reasoning.sample)
+
+    @cached_property
+    def calls(self) -> CallFormat:
+        return CallFormat(self.render, self.turn_tokens)
 
     @cached_property
     def replies(self) -> AssistantSpans:
-        return AssistantSpans(self._render, self.ends, self._all_markers)
+        return AssistantSpans(self.render, self.ends, self._all_markers)
 
 
 def _without_ends(text: str, ends: tuple[str, ...]) -> str:

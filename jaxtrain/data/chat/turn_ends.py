@@ -109,6 +109,10 @@ class TurnEnds:
                 return twice[at], twice[at - 1]
         return None
 
+    def opens_turn(self, token: str) -> bool:
+        """Whether a token at which the model stops also opens what follows, as GLM's do."""
+        return not self.end_token or token in (self.result_tokens or ())[:1]
+
     def _turn_with_result(self, conversation: Conversation) -> str:
         text, turns, _ = self._try(conversation)
         return next((text[a:b] for a, b in turns if "ResultProbe" in text[a:b]), "")

@@ -26,6 +26,7 @@ from jaxtrain.data.tokenization.loss_mask import TOOLS_NOTE
 from jaxtrain.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 
 _SHOWN_CHARS = 1000
+_PROBES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,8 @@ class PromptCorpus(Corpus):
     """Each source's training prompts."""
     held_out_prompts: list[PromptSet]
     has_environment: bool
+    opening: int = 0
+    """The most tokens that the environment added to any of the `probes`."""
 
     @property
     def epoch_size(self) -> int:
@@ -78,6 +81,14 @@ class PromptCorpus(Corpus):
         order = np.argsort([key for each in sets for key in each.keys], kind="stable").tolist()
         return _Lazy(order, lambda at: self._problem(*places[at]))
 
+    def probes(self) -> list[Problem]:
+        """A few problems from all over each source, with which to try an environment."""
+        return [
+            self._problem(each, offset)
+            for each in self.prompts or self.held_out_prompts
+            for offset in np.unique(np.linspace(0, len(each.rows) - 1, _PROBES).astype(int))
+        ]
+
     def fitted(self, room: Room) -> Self:
         """The corpus with its `seq_len` resolved, and only prompts that fit."""
         config = with_seq_len(self.config, self._sets, room)
@@ -89,7 +100,12 @@ class PromptCorpus(Corpus):
         ]
         shares = [weight / sum(weights) for weight in weights]
         return replace(
-            self, config=config, shares=shares, prompts=prompts, held_out_prompts=held_out
+            self,
+            config=config,
+            shares=shares,
+            prompts=prompts,
+            held_out_prompts=held_out,
+            opening=room.opening,
         )
 
     def describe(self) -> list[str]:
@@ -129,6 +145,8 @@ class PromptCorpus(Corpus):
         hints = super()._hints()
         if self.tokenizer.has_template and not self._has("Conversation"):
             hints.append("The prompts are plain text, and take no chat template")
+        if self.opening:
+            hints.append(f"The environment adds about {self.opening:,} tokens to a prompt")
         if self.columns:
             hints.append(f"Beside the prompts, and not in them: {', '.join(self.columns):.400}")
         return hints

@@ -19,15 +19,11 @@ class Room(NamedTuple):
     limit: int | None = None
     """The model's context length."""
     opening: int = 0
-    """The tokens that an environment adds to a prompt."""
-
-    @property
-    def tokens(self) -> int:
-        return self.max_tokens + self.opening
+    """The tokens that an environment adds to a prompt. No prompt is left out for them."""
 
     def length_for(self, prompt: int) -> int:
         """A multiple of the attention kernels' block or, for less than one, a power of two."""
-        length = max(prompt + self.tokens, _SHORTEST)
+        length = max(prompt + self.opening + self.max_tokens, _SHORTEST)
         length += -length % min(_BLOCK, 1 << (length - 1).bit_length())
         return min(length, self.limit or length)
 
@@ -43,22 +39,21 @@ def with_seq_len(config: DataConfig, sets: Sequence[PromptSet], room: Room) -> D
 def fitting(prompts: PromptSet, config: DataConfig, room: Room) -> PromptSet:
     """The prompts that leave room for a whole completion. Only `overlong: drop` leaves any out."""
     lengths, seq_len = prompts.lengths, config.seq_len
-    is_long = lengths + room.tokens > seq_len
+    is_long = lengths + room.max_tokens > seq_len
     if not is_long.any() or (config.overlong == "drop" and not is_long.all()):
         why = f"were dropped, since {room.key}={room.max_tokens} would not fit in {seq_len} tokens"
         return prompts.without(is_long, why)
     longest, fixes = int(lengths.max()), []
-    if (whole := room.length_for(longest)) >= longest + room.tokens:
+    if (whole := room.length_for(longest)) >= longest + room.max_tokens:
         fixes.append(f"data.seq_len={whole}")
-    if (left := seq_len - longest - room.opening) > 0:
+    if (left := seq_len - longest) > 0:
         fixes.append(f"{room.key}={left}")
     if not is_long.all():
         fixes.append("data.overlong=drop to leave them out")
     where = prompts.store.problem(int(prompts.rows[lengths.argmax()])).where
     bound = f"the model's {seq_len} positions" if seq_len == room.limit else f"data.{seq_len=}"
-    opening = f", and the environment adds {room.opening}" if room.opening else ""
     raise UserError(
         f"{is_long.sum():,} of the {len(lengths):,} prompts of {prompts.name} leave no room for "
-        f"{room.key}={room.max_tokens} in {bound}; the longest, at {where}, has {longest} tokens"
-        f"{opening}. " + (f"Set {', or '.join(fixes)}" if fixes else "Shorten them")
+        f"{room.key}={room.max_tokens} in {bound}; the longest, at {where}, has {longest} tokens. "
+        + (f"Set {', or '.join(fixes)}" if fixes else "Shorten them")
     )

@@ -18,7 +18,7 @@ import tokenizers
 from jaxtrain.core.errors import UserError, either, suggest
 from jaxtrain.core.object_cache import local_file
 from jaxtrain.core.types import Json
-from jaxtrain.data.chat.escaping import SEPARATOR, escaping_spec
+from jaxtrain.data.chat.escaping import SEPARATOR, SpecialTokens, escaping_spec
 from jaxtrain.data.chat.renderer import Chat, ChatOptions, built_in_template
 from jaxtrain.data.chat.sandbox import TemplateLimitError
 from jaxtrain.data.chat.template import TemplateError
@@ -199,6 +199,11 @@ class Tokenizer:
     def control_ids(self) -> set[int]:
         """The special tokens that are no part of a reply's text, as `<think>` is."""
         return {index for index in self.special_ids if not _TEXT_TAG.search(self.spell([index])[0])}
+
+    @cached_property
+    def control_tokens(self) -> SpecialTokens:
+        """Those tokens, to find in text."""
+        return SpecialTokens(self.spell(self.control_ids))
 
     def save(self, folder: Path, *, built_in: bool = False, tools: bool = False) -> None:
         """Writes files from which transformers and `load_tokenizer` get the same ids.

@@ -44,7 +44,7 @@ class Episode:
         self.entropies += reply.entropies
         self.is_truncated = reply.finish_reason != "stop"
         self.turns += 1
-        if (routes := getattr(reply, "routes", None)) is not None:
+        if (routes := reply.routes) is not None:
             # The earlier tokens keep the experts with which their successors were drawn.
             kept = routes[:0] if self.routes is None else self.routes
             self.routes = np.concatenate([kept, routes[len(kept) :]])
