@@ -17,6 +17,7 @@ from jaxtrain.data.streams.feed import InData
 from jaxtrain.data.streams.snapshot import Arrays
 from jaxtrain.monitor.metrics import MetricsFile
 from jaxtrain.parallel.hosts import from_primary, is_primary, together
+from jaxtrain.run.reward_model import RewardModel
 from jaxtrain.run.rl_sampling import Player
 from jaxtrain.run.run_dir import RunFolder
 from jaxtrain.training.loop import Hook
@@ -49,7 +50,7 @@ class Reinforcement:
         self._config, self._section, self._player, self._corpus = config, section, player, corpus
         self._shuffle = cache(lambda number: corpus.problems(_seed_of(config.run.seed, number)))
         self._shown: MetricsFile | None = None
-        self._rewards = open_rewards(config, corpus)
+        self._rewards = _open_rewards(config, mesh, corpus)
         play = partial(player.play, max_tokens=section.max_tokens, temperature=section.temperature)
         parts = self._problems, play, self._rewards, self._show
         self.rollouts = Rollouts(section, rows_of(config), *parts, _identity(config, corpus))
@@ -101,13 +102,14 @@ class Reinforcement:
                 log.info("%s", glimpse(row))
 
 
-def open_rewards(config: Config, corpus: PromptCorpus) -> Rewards:
+def _open_rewards(config: Config, mesh: Mesh, corpus: PromptCorpus) -> Rewards:
     section, train = config.grpo, config.train
     assert section is not None
     return Rewards(
         section.rewards,
         corpus.columns,
         has_environment=section.environment is not None,
+        open_model=partial(RewardModel, mesh=mesh, dtype=train.dtype),
         steps=train.steps or 0,
         steps_per_epoch=corpus.epoch_size / train.batch_size * section.updates,
     )
