@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtrain.core.types import Json
 from jaxtrain.data.example_types import IGNORE_INDEX
-from jaxtrain.data.store.token_store import Store, StorePart
+from jaxtrain.data.store.token_store import Store, StorePart, prompt_keys
 from jaxtrain.data.tokenization.encoder import Encoder, TokenBlock, locate
 
 
@@ -45,6 +45,7 @@ def _part(blocks: list[TokenBlock], files: list[Path], sides: int) -> StorePart:
     if undesirable := [*chain(*(block.undesirable for block in blocks))]:
         of_examples["undesirable"] = np.array(undesirable)
         digest.update(bytes(undesirable))
+        keys = np.array([*chain(*map(prompt_keys, blocks))], np.uint32)
     places = [*chain(*(block.locations for block in blocks))]
     own = digest.hexdigest()
     return StorePart(tokens, offsets, keys, own, sides, files=files, places=places, **of_examples)

@@ -55,7 +55,7 @@ class StorePart:
     offsets: np.ndarray
     """Where each segment starts, and where the last ends."""
     keys: np.ndarray
-    """A CRC-32 of each segment's tokens."""
+    """A CRC-32 of each segment's tokens or, if it has a label, of its prompt's."""
     digest: str = ""
     sides: int = 1
     labels: np.ndarray | None = None
@@ -263,6 +263,10 @@ class _Writer:
             keys.append(zlib.crc32(ids[start:end], self._key))
             start, self._key = end, 0
         self._key = zlib.crc32(ids[start:], self._key)
+        if block.undesirable:
+            self._hashes.setdefault("undesirable", hashlib.sha256()).update(ids)
+            self._append("undesirable", block.undesirable)
+            keys = prompt_keys(block)
         self._append("keys", keys)
         self._append("offsets", self.count + block.ends)
         self.count += len(block.ids)
@@ -274,9 +278,6 @@ class _Writer:
             self._append("labels", block.labels)
             self._append("needs", block.needs)
             self._append("targets", np.add.reduceat(block.labels != IGNORE_INDEX, starts))
-            if block.undesirable:
-                self._hashes.setdefault("undesirable", hashlib.sha256())
-                self._append("undesirable", block.undesirable)
             self._file("places").writelines(f"{json.dumps(p)}\n".encode() for p in block.locations)
 
     def metadata(self) -> Json:
@@ -311,6 +312,14 @@ class _Writer:
                 self._file("tokens").write(np.frombuffer(block, self._dtype).astype(dtype).data)
             narrow.close()
         self._dtype = dtype
+
+
+def prompt_keys(block: TokenBlock) -> list[int]:
+    """A CRC-32 of each example's prompt, so that a prompt's replies are held out together."""
+    assert block.labels is not None
+    starts, targets = np.append(0, block.ends[:-1]), np.flatnonzero(block.labels != IGNORE_INDEX)
+    ends = targets[np.searchsorted(targets, starts, "right")]
+    return [zlib.crc32(block.ids[start:end].data) for start, end in zip(starts, ends, strict=True)]
 
 
 def _narrowest(largest: int) -> np.dtype:

@@ -102,6 +102,14 @@ def test_kto_unpairs_pairs_and_judges_the_last_reply_of_a_chat(stream):
     assert "kto.desirable_weight from 3 to 4" in report
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_halves_of_a_pair_are_held_out_together(stream):
+    pairs = ({"prompt": f"{n}?", "chosen": f"{n} a", "rejected": f"{n} b"} for n in range(100))
+    held_out = corpus_of(write_records(*pairs), eval_fraction=None, stream=stream)
+    found = replies(held_out, held_out.eval(np.arange(len(held_out.eval))))
+    assert len(found) == 20 and len({reply.split()[0] for reply in found}) == 10
+
+
 def test_the_labels_are_in_the_digest_and_decide_the_advice():
     even, uneven = (
         corpus_of(write_records(*labelled(*labels))) for labels in ([1, 1, 0, 0], [1, 1, 1, 0])
