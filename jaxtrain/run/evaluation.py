@@ -88,6 +88,8 @@ def evaluate_model(saved: SavedModel) -> Json:
     _check_objective(config.train.objective, record)
     if not record and config.data.eval is None:
         raise UserError("name the data to evaluate on, with data.eval=FILE")
+    if config.distill:
+        config = _with_teacher(config, record)
     if record:
         _check_length(config, record)
     else:
@@ -106,8 +108,6 @@ def evaluate_model(saved: SavedModel) -> Json:
         size += -size % (shards("rows") * config.train.microbatches)
     memory = {"dir": config.memory.dir or str(cache_dir())}
     config = amend(config, train={"batch_size": size}, memory=memory)
-    if config.distill:
-        config = config.with_teacher(recorded_teacher(record))
     check_layout(config, mesh)
     step = assemble_step(with_checked_backends(config, mesh), mesh, None, None, optax.identity())
     check_vocabulary(config, corpus, vocab_size(config, corpus, step))
@@ -115,7 +115,7 @@ def evaluate_model(saved: SavedModel) -> Json:
     batches = load_batches(source, range(count), size, step.batch_sharding)
     results = evaluate(step, saved.state(step.shapes), batches)
     if step.unit == "tokens":
-        perplexity = math.exp(min(results["loss"], 700))
+        perplexity = math.exp(min(results.get("cross_entropy", results["loss"]), 700))
         results = {"loss": results["loss"], "perplexity": perplexity, **results}
     return results
 
@@ -133,6 +133,13 @@ def _check_objective(name: str, record: Record) -> None:
             f"train.objective={name} is scored by its rewards, which the run logs as eval_reward; "
             "give train.objective=sft and data.eval=FILE for the loss on that file's replies"
         )
+
+
+def _with_teacher(config: Config, record: Record) -> Config:
+    """A run of distill, set to compare with its teacher on the given text, and to sample none."""
+    if config.distill and config.distill.on_policy == 1 and config.data.eval is None:
+        raise UserError("this run held out only prompts; name chats or text with data.eval=FILE")
+    return amend(config, distill={"on_policy": 0.0}).with_teacher(recorded_teacher(record))
 
 
 def _check_length(config: Config, record: Record) -> None:
