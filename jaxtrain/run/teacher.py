@@ -88,6 +88,8 @@ def _read_checkpoint(saved: SavedModel, shapes: Params) -> Params:
 def _check_kind(teacher: Config, seq_len: int) -> None:
     if not teacher.is_decoder:
         raise UserError(f"it is a {teacher.model.family}; name a built-in language model")
+    if dict(teacher.model).get("head"):
+        raise UserError("it is a reward model, which has no logits; name a language model")
     if seq_len > (limit := teacher.decoder.max_positions or seq_len):
         raise UserError(f"it has {limit} positions, and data.seq_len={seq_len}; lower that")
 

@@ -14,7 +14,7 @@ from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import PyTree
 from jaxtrain.core.user_code import BUILTIN_METRICS, blamed_on, describe
 from jaxtrain.models.layers.context import Execution
-from jaxtrain.models.layers.router import Aux
+from jaxtrain.models.layers.router import ROUTES, Aux
 from jaxtrain.models.layers.weights import check_arrays_unchanged, named_weights
 from jaxtrain.models.plain_module import CutModule, WholeModule, methods_of
 from jaxtrain.models.protocol import Model, Part, blame_of, forward
@@ -86,8 +86,7 @@ class Loss:
     ) -> Pass:
         """The outputs that the objective takes, or with a `part` of the model, that part's."""
         shift = part.first_layer - part.layers.start if part else 0
-        if TEACHER in batch.extras:  # It is no array, and a user's model may trace its batch.
-            batch = batch._replace(extras={k: x for k, x in batch.extras.items() if k != TEACHER})
+        batch = _without(batch, TEACHER)  # It is no array, and a user's model may trace its batch.
         module, data = self.abstract.model(weights, keys, shift), data_of(batch)
         model = self._as_model(module, batch, keys, is_cut=part is not None)
         with blame_of(model, data):
@@ -100,12 +99,12 @@ class Loss:
 
     def with_scores(self, state: TrainState, batch: Batch) -> Batch:
         """A microbatch with each frozen model's score of it."""
-        scores = {}
+        scores, own = {}, unrouted(batch)
         if self.has_reference:
-            outputs = self.forward(state.frozen | state.reference, batch, None).outputs
-            scores[REFERENCE] = self.score(outputs, batch)
+            outputs = self.forward(state.frozen | state.reference, own, None).outputs
+            scores[REFERENCE] = self.score(outputs, own)
         if self.teacher:
-            scores[TEACHER] = self.teacher.forward(state.teacher or {}, batch, None).outputs
+            scores[TEACHER] = self.teacher.forward(state.teacher or {}, own, None).outputs
         return batch._replace(extras={**batch.extras, **scores})
 
     @property
@@ -225,6 +224,15 @@ class Loss:
 
     def _blamed(self, method: str) -> AbstractContextManager[None]:
         return blamed_on(f"{self._name}.{method}()")
+
+
+def unrouted(batch: Batch) -> Batch:
+    """The batch for a frozen model, which chooses its own experts."""
+    return _without(batch, ROUTES)
+
+
+def _without(batch: Batch, name: str) -> Batch:
+    return batch._replace(extras={k: x for k, x in batch.extras.items() if k != name})
 
 
 def _nonzero(counts: Counts) -> Counts:

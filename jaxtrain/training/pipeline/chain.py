@@ -16,7 +16,7 @@ from jaxtrain.models.plain_module import blocks_of, methods_of
 from jaxtrain.models.protocol import Part
 from jaxtrain.parallel.rules import constrain, spec
 from jaxtrain.parallel.sub_meshes import SubMeshes
-from jaxtrain.training.loss import Loss, named_terms
+from jaxtrain.training.loss import Loss, named_terms, unrouted
 from jaxtrain.training.objectives import TEACHER
 from jaxtrain.training.pipeline.compiled_stage import CompiledStage, Feed, Function, Result
 
@@ -114,7 +114,7 @@ def _function(loss: Loss, link: Link, purpose: Purpose) -> Function:
                     teacher.abstract.shapes.weights | head,
                     Part(False, range(0), True, hidden),
                 )
-                extras[TEACHER] = teacher.forward(own, batch, None, last).outputs
+                extras[TEACHER] = teacher.forward(own, unrouted(batch), None, last).outputs
             y, sums = None, loss.sums(y, batch._replace(extras=extras))
         if feed.counts is None:  # Only training divides the sums.
             return Result(y, jnp.float32(0), sums, [])

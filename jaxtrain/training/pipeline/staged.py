@@ -18,7 +18,7 @@ from jaxtrain.parallel.sub_meshes import Program, SubMeshes, placed, resized
 from jaxtrain.training.abstract_state import without
 from jaxtrain.training.engine import Engine, Gradients, Summary
 from jaxtrain.training.jaxpr_phases import Trace
-from jaxtrain.training.loss import Loss
+from jaxtrain.training.loss import Loss, unrouted
 from jaxtrain.training.objectives import REFERENCE, TEACHER, Terms
 from jaxtrain.training.pipeline.chain import Chain, Link, Purpose, trace_chain
 from jaxtrain.training.pipeline.compiled_stage import Feed
@@ -114,12 +114,12 @@ class StagedEngine(Engine):
             del made  # The next part may need its memory.
 
     def _pass(self, purpose: Purpose, state: TrainState, feed: Feed) -> tuple[Params, Summary]:
-        scores = {}
+        scores, batch = {}, unrouted(feed.batch)
         if self.loss.has_reference:
             weights = state.frozen | state.reference
-            scores[REFERENCE] = self._scored("score", weights, feed.batch).outputs
+            scores[REFERENCE] = self._scored("score", weights, batch).outputs
         if self.teacher:
-            scores[TEACHER] = self.teacher._taught(state.teacher or {}, feed.batch)
+            scores[TEACHER] = self.teacher._taught(state.teacher or {}, batch)
         return self._execute(purpose, self._executor(purpose, feed, scores), state.weights)
 
     def _scored(self, purpose: Purpose, weights: Params, batch: Batch) -> Executor:
@@ -148,7 +148,7 @@ class StagedEngine(Engine):
     def _trace_chain(self, purpose: Purpose, structure: PyTree, *leaves: Shape) -> Chain:
         feed = Feed(*structure.unflatten(leaves))
         if purpose in ("train", "evaluate"):
-            scores, shapes = {}, (feed.batch, None, None)
+            scores, shapes = {}, (unrouted(feed.batch), None, None)
             if self.loss.has_reference:
                 scores[REFERENCE] = self._chain_for("score", shapes)[-1][1].output
             if teacher := self.teacher:
