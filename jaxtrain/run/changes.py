@@ -77,6 +77,8 @@ def alters_state(change: Change, config: Config) -> bool:
     """Whether the change gives the weights or the optimizer's state another meaning."""
     if (key := change.key) == "model.mtp_loss":  # At 0, the layers have no optimizer state.
         return not (change.old and change.new)
+    if key == "grpo.beta":  # At 0, the run has kept no reference model.
+        return not change.old
     if key == "model.bias_rate":  # Any other router has a bias only while that moves.
         return getattr(config.model, "router", None) != "sigmoid"
     if key == "model.max_positions":

@@ -176,6 +176,8 @@ def test_a_model_of_ones_own_goes_through_its_epochs_and_a_rollback(tmp_path):
     rewards = dict(zip((4, 8, 12), tiny.metric(run.folder, "eval_reward"), strict=True))
     assert (run.folder / f"checkpoints/{max(rewards, key=rewards.get)}").exists()
 
+    with pytest.raises(UserError, match=r"holds a run with grpo.beta=0"):
+        tiny.train([*settings, "train.epochs=4", "grpo.beta=0.1"])
     with jaxtrain.open_run(tiny.config(*settings, "train.epochs=4")) as run:
         _, batch = next(run.batches(step))
         for use in (lambda: step(state, batch), lambda: batch.tokens):
