@@ -19,6 +19,7 @@ from benchmarks.report import report
 
 WARM_UP_ROUNDS = 4
 OURS = "jaxtrain"
+CONTESTANT = (sys.executable, "-m", "benchmarks.contestant")
 CONTESTANTS = {OURS: ("jax", "tuned"), "torch.compile": ("torch", "stock")}
 ON_CPU_ALSO = {
     "torch.compile, tuned allocator": ("torch", "tuned"),
@@ -34,12 +35,11 @@ ENVIRONMENT = {
 def race(
     contestants: dict[str, list[str]], rounds: int, warm_up: int = WARM_UP_ROUNDS
 ) -> dict[str, list]:
-    """Each contestant's answer in each round. One that dies is reported, and the rest go on."""
+    """Each command's answer in each round. One that dies is reported, and the rest go on."""
     answers: dict[str, list[Any]] = {name: [] for name in contestants}
     with ExitStack() as stack:
         pipes: dict[str, Any] = {}
-        for name, arguments in contestants.items():
-            command = [sys.executable, "-m", "benchmarks.contestant", *arguments]
+        for name, command in contestants.items():
             pipes[name] = stack.enter_context(
                 subprocess.Popen(
                     command,
@@ -75,7 +75,7 @@ def main() -> int:
 
     config = jaxtrain.load_config(args.config, args.overrides)
     contestants = CONTESTANTS | ({} if args.two else ON_CPU_ALSO)
-    commands = {name: [*side, args.config, *args.overrides] for name, side in contestants.items()}
+    commands = {name: [*CONTESTANT, *side, args.config, *args.overrides] for name, side in contestants.items()}
     answers = race(commands, args.rounds)
     if len(devices := {a[0]["on"].rpartition(", ")[2] for a in answers.values()}) > 1:
         raise jaxtrain.UserError(f"the contestants ran on {devices}; install both for one device")
