@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.report import report
-from benchmarks.step import WARM_UP_ROUNDS, race
+from benchmarks.step import CONTESTANT, WARM_UP_ROUNDS, race
 
 WORKLOAD = [str(Path(__file__).with_name("cpu_workload.yaml")), "train.batch_size=16"]
 SPARSE = ["model.family=mixtral", "model.top_k=2", "model.expert_dim=352"]
@@ -32,7 +32,7 @@ def main() -> int:
         for name, side in SIDES.items():
             model = [*SPARSE, f"model.experts={experts}", *args.overrides]
             contestants[f"{name}, {experts} experts"] = [*side, *WORKLOAD, *model]
-    answers = race(contestants, args.rounds)
+    answers = race({name: [*CONTESTANT, *own] for name, own in contestants.items()}, args.rounds)
     seconds = {k: [a["seconds"] for a in v[WARM_UP_ROUNDS:]] for k, v in answers.items()}
     for name, own in seconds.items():
         ratios = {

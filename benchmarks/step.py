@@ -75,7 +75,10 @@ def main() -> int:
 
     config = jaxtrain.load_config(args.config, args.overrides)
     contestants = CONTESTANTS | ({} if args.two else ON_CPU_ALSO)
-    commands = {name: [*CONTESTANT, *side, args.config, *args.overrides] for name, side in contestants.items()}
+    commands = {
+        name: [*CONTESTANT, *side, args.config, *args.overrides]
+        for name, side in contestants.items()
+    }
     answers = race(commands, args.rounds)
     if len(devices := {a[0]["on"].rpartition(", ")[2] for a in answers.values()}) > 1:
         raise jaxtrain.UserError(f"the contestants ran on {devices}; install both for one device")

@@ -1,6 +1,6 @@
 """The generation engine as a run's sampler, whose tokens are trained on."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import jax
 from flax import nnx
@@ -8,10 +8,10 @@ from jax.sharding import Mesh
 
 from jaxtrain.config import Config
 from jaxtrain.config.backends import paged_attention_backend
+from jaxtrain.config.sampler import rollout_engine
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.generation.engine import Engine
-from jaxtrain.models.generation.rollouts import Demand, RolloutEngine
 from jaxtrain.models.generation.sampling import RolloutSampler
 from jaxtrain.models.generation.uncached import UncachedEngine
 from jaxtrain.parallel.hosts import gather
@@ -19,7 +19,6 @@ from jaxtrain.parallel.offload import fullest_device_bytes
 from jaxtrain.planner.present import device_limit, host_memory
 from jaxtrain.run.text_generation import Writer
 from jaxtrain.training.state import TrainState
-from kernels_pallas.paged_attention import Call
 
 
 class RolloutWriter(Writer):
@@ -48,25 +47,11 @@ class RolloutWriter(Writer):
         if not isinstance(module, Decoder):
             return UncachedEngine(module, mesh, config.data.seq_len, RolloutSampler)
         memory = min(gather(_device_bytes())) - self._held
-        if config.mesh.pipeline > 1 or config.memory.stream:  # The module is a copy of the state.
+        if mesh.shape["pipeline"] > 1:  # The module is a copy of the stages' weights.
             memory -= fullest_device_bytes(nnx.state(module))
         engine = rollout_engine(module, mesh, config, memory, paged_attention_backend)
         engine.update(module)
         return engine
-
-
-def rollout_engine(
-    model: Decoder,
-    mesh: Mesh,
-    config: Config,
-    memory: int,
-    choose_backend: Callable[[list[Call]], str] = lambda calls: "auto",
-) -> RolloutEngine:
-    """The run's engine, with `memory` bytes on each device. The model may have only shapes."""
-    prompts, routes = config.train.batch_size, bool(config.grpo and config.grpo.replay_routing)
-    demand = Demand(prompts, config.train.sequences // prompts, config.data.seq_len, routes)
-    dtype = config.train.dtype
-    return RolloutEngine(model, mesh, dtype, demand, memory, choose_backend=choose_backend)
 
 
 def _device_bytes() -> int:
