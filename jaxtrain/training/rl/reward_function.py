@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import math
+import threading
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -136,7 +137,12 @@ def _as_score(value: Any) -> float | None:
 
 
 def _explained(error: BaseException) -> str:
-    return str(error) if isinstance(error, UserError) else explained(error)
+    text = str(error) if isinstance(error, UserError) else explained(error)
+    if "signal" in str(error) and threading.current_thread() is not threading.main_thread():
+        text += (
+            "\n  Only a reward in a file of its own may use signals; name it as file.py:function"
+        )
+    return text
 
 
 def _parameters(function: Any) -> tuple[list[str], list[str], bool]:

@@ -14,13 +14,14 @@ import numpy as np
 from jaxtrain.core.activity import activity
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
+from jaxtrain.core.user_code import is_in_program
 from jaxtrain.data.example_types import Conversation
 from jaxtrain.parallel.hosts import from_primary, is_primary
 from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.reward_config import ENVIRONMENT, RewardConfig
 from jaxtrain.training.rl.reward_failures import Column, FailureWatch, groups_of, isolate
 from jaxtrain.training.rl.reward_function import Call, Outcome, as_scores
-from jaxtrain.training.rl.reward_worker import Worker
+from jaxtrain.training.rl.reward_worker import ProcessWorker, Worker
 
 T = TypeVar("T")
 RewardModel = Callable[..., Sequence[float | Exception | None]]
@@ -60,7 +61,7 @@ class Pending(NamedTuple):
 class Rewards:
     """A run's rewards. All processes make it and call it alike, from the main thread.
 
-    Functions run in the background, in a process beside the primary one.
+    Functions run in the background, for the primary process alone.
     """
 
     def __init__(
@@ -83,7 +84,8 @@ class Rewards:
         self._entries = dict(zip(self.names, entries, strict=True))
         self._functions = [name for name, entry in self._entries.items() if entry.path]
         self._columns, self._steps, self._steps_per_epoch = {*columns}, steps, steps_per_epoch
-        self._watch, self._worker = FailureWatch(), Worker([], ())
+        self._watch = FailureWatch()
+        self._workers: list[Worker] = []
         self._background = ThreadPoolExecutor(1, "rewards")
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -111,13 +113,18 @@ class Rewards:
 
     def close(self) -> None:
         """Ends the functions, even those that are running."""
-        self._worker.close()
+        for worker in self._workers:
+            worker.close()
         self._background.shutdown(wait=False, cancel_futures=True)
 
     def _start(self) -> None:
-        if self._functions:
-            self._worker = Worker([self._entries[name] for name in self._functions], self._columns)
-            _awaited(self._background.submit(self._worker.start))
+        by_kind: dict[type[Worker], dict[str, RewardConfig]] = defaultdict(dict)
+        for name in self._functions:
+            entry = self._entries[name]
+            by_kind[Worker if is_in_program(entry.path) else ProcessWorker][name] = entry
+        self._workers = [kind(entries, self._columns) for kind, entries in by_kind.items()]
+        for worker in self._workers:
+            _awaited(self._background.submit(worker.start))
 
     def _call(self, episodes: Sequence[Episode], step: int) -> Call:
         problems = [episode.problem for episode in episodes]
@@ -134,22 +141,19 @@ class Rewards:
 
     def _run(self, episodes: list[Episode], call: Call) -> dict[str, Column]:
         """The functions' results. Plain ones go in turn, and async ones at once."""
-        worker = self._worker
         columns = {name: Column([None] * len(episodes)) for name in self._functions}
         played = ([r for r in rows if episodes[r].failure is None] for rows in groups_of(episodes))
         groups = [*filter(None, played)]
         whole = call.of([row for group in groups for row in group])
-        plain = [[index] for index, is_async in enumerate(worker.is_async) if not is_async]
-        awaited = [index for index, is_async in enumerate(worker.is_async) if is_async]
 
-        def retry(index: int, rows: list[int]) -> Outcome:
-            return worker.run([index], call.of(rows))[0]
+        def retry(worker: Worker, name: str, rows: list[int]) -> Outcome:
+            return worker.run([name], call.of(rows))[0]
 
-        for indices in filter(None, [*plain, awaited] if groups else []):
-            for index, outcome in zip(indices, worker.run(indices, whole), strict=True):
-                name = self._functions[index]
+        rounds = [(worker, names) for worker in self._workers for names in worker.rounds]
+        for worker, names in rounds if groups else []:
+            for name, outcome in zip(names, worker.run(names, whole), strict=True):
                 timeout = self._entries[name].timeout
-                isolate(columns[name], outcome, groups, partial(retry, index), timeout)
+                isolate(columns[name], outcome, groups, partial(retry, worker, name), timeout)
         return columns
 
     def _finish(

@@ -243,9 +243,9 @@ def test_ctrl_c_interrupts_the_wait_and_closing_ends_all_that_the_function_start
 
 def test_the_functions_end_with_a_run_that_is_killed():
     program = """
-from jaxtrain.training.rl.reward_worker import Call, RewardConfig, Worker
+from jaxtrain.training.rl.reward_worker import Call, ProcessWorker, RewardConfig
 entry = RewardConfig(name="own.py:stuck", args={"note": "note"}, timeout=1000)
-Worker([entry], []).run([0], Call({"completions": ["a"]}, {}))
+ProcessWorker({"stuck": entry}, []).run(["stuck"], Call({"completions": ["a"]}, {}))
 """
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[4])}
     with subprocess.Popen([sys.executable, "-c", program], env=environment) as run:
@@ -258,20 +258,38 @@ Worker([entry], []).run([0], Call({"completions": ["a"]}, {}))
     wait_for(lambda: all(map(has_ended, pids)))
 
 
-def test_a_programs_own_objects_are_named_and_copied(monkeypatch):
-    main, lock, bonus = sys.modules["__main__"], threading.Lock(), 5
-    given = lambda completions: [bonus + len(c) for c in completions]  # noqa: E731
+def test_a_programs_own_function_shares_its_variables_and_is_abandoned_if_it_hangs(
+    monkeypatch, caplog
+):
+    seen, released = [], threading.Event()
+
+    def given(completions):
+        seen.extend(completions)
+        if "hang" in completions:
+            released.wait()
+        if "alarm" in completions:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        return [*map(len, completions)]
+
     with pytest.raises(UserError, match="assign it to a name"):
         as_overrides({"grpo.rewards": [given]})
-    monkeypatch.setattr(main, "given", given, raising=False)
+    monkeypatch.setattr(sys.modules["__main__"], "given", given, raising=False)
     assert as_overrides({"grpo": {"rewards": [given, {"name": episodes}]}}) == [
         f'grpo.rewards=["__main__:given", {{"name": "{__name__}:episodes"}}]'
     ]
-    with opened("__main__:given") as rewards:
-        assert rewards.submit(episodes(["ab"]), 0).result().total.tolist() == [7]
-    monkeypatch.setattr(main, "given", lambda completions: lock)
-    with pytest.raises(UserError, match="move both to a file"):
-        opened("__main__:given")
+    with opened({"name": "__main__:given", "timeout": 0.5}) as rewards:
+        scores = rewards.submit(episodes(["ab", "hang"], ["alarm"]), 0).result()
+    np.testing.assert_equal(scores.total, [2, NAN, NAN])
+    assert "timeout of 0.5 s" in caplog.text and "name it as file.py:function" in caplog.text
+
+    # The interpreter's exit waits for every thread that is no daemon.
+    before = set(threading.enumerate())
+    with opened({"name": "__main__:given", "timeout": 1000}) as rewards:
+        seen.clear()
+        rewards.submit(episodes(["hang"]), 0)
+        wait_for(lambda: seen)
+    wait_for(lambda: all(thread.daemon for thread in set(threading.enumerate()) - before))
+    released.set()
 
 
 def test_a_wrong_name_is_refused_before_any_batch():
