@@ -8,6 +8,7 @@ import optax
 from flax import nnx
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
+from jaxtrain.config.objective import check_mtp, needs_reference, objective_of
 from jaxtrain.config.schema import Config
 from jaxtrain.config.teacher import as_run, teachers_execution
 from jaxtrain.config.validate import check_layout, check_own_parts
@@ -15,7 +16,7 @@ from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import local_folder, user_path
 from jaxtrain.core.patterns import select
 from jaxtrain.core.types import PyTree
-from jaxtrain.core.user_code import blamed_on, describe, find
+from jaxtrain.core.user_code import blamed_on, describe
 from jaxtrain.models.custom import adopt, construct
 from jaxtrain.models.layers.weights import named_weights
 from jaxtrain.models.new_tokens import unfreeze_rows
@@ -34,10 +35,8 @@ from jaxtrain.training.islands.lockstep import DemoUpdate, Int8Update
 from jaxtrain.training.islands.overlapped import OverlappedUpdate
 from jaxtrain.training.loss import Loss
 from jaxtrain.training.memory import MemoryConfig
-from jaxtrain.training.objectives import REFERENCE, TEACHER, Objective
-from jaxtrain.training.objectives.functions import Joint, JointObjective, Mean, MeanObjective
-from jaxtrain.training.objectives.lm import LanguageModelling
-from jaxtrain.training.objectives.registry import POST_TRAINING
+from jaxtrain.training.objectives import TEACHER, Objective
+from jaxtrain.training.objectives.functions import Joint, JointObjective, Mean
 from jaxtrain.training.offload.layers import LayerOffloadEngine, LayerOffloadUpdate
 from jaxtrain.training.offload.optimizer import OffloadedUpdate
 from jaxtrain.training.pipeline.costs import plan_stages
@@ -78,7 +77,7 @@ def build_step(
     if config.train.steps is None or getattr(config.model, "vocab_size", 1) is None:
         raise UserError("set train.steps and model.vocab_size, or take the config of an open run")
     if getattr(config.model, "mtp_layers", 0):
-        _check_mtp(config, _objective(config, objective))
+        check_mtp(config, objective_of(config, objective))
     return assemble_step(config, mesh, model, objective, _optimizer(config, optimizer))
 
 
@@ -95,7 +94,7 @@ def assemble_step(
         raise UserError("the program gives its own model; set model={family: custom}")
     config = config.with_dtype(has_bfloat16(mesh))
     execution = check_layout(config, mesh).execution
-    train, objective = config.train, _objective(config, objective)
+    train, objective = config.train, objective_of(config, objective)
     config = config if TEACHER in objective.frozen_models else config.with_teacher(None)
     taught = teachers_execution(config, mesh) if config.teacher else None
     abstract = build_abstract_state(config, mesh, model, optimizer, needs_reference(objective))
@@ -111,38 +110,6 @@ def assemble_step(
     if config.is_pipelined(mesh.shape["pipeline"]):
         return Step(PipelineUpdate(rule, _pipeline(config, loss, mesh)))
     return Step(_update(config, rule, _spmd(config, loss, mesh)))
-
-
-def needs_reference(objective: Objective) -> bool:
-    """Whether the objective, or its pre-pass, reads the weights with which the run began."""
-    prepass = objective.prepass
-    return REFERENCE in objective.frozen_models or bool(prepass and needs_reference(prepass))
-
-
-def _check_frozen_models(objective: Objective, has_teacher: bool) -> None:
-    names, allowed = objective.frozen_models, (REFERENCE, TEACHER) if has_teacher else (REFERENCE,)
-    if not isinstance(names, tuple) or {*names} - {*allowed}:
-        raise UserError(f"the objective has frozen_models={names!r}; use () or {(REFERENCE,)}")
-    if (prepass := objective.prepass) is not None:
-        if not isinstance(prepass, Objective):
-            raise UserError(
-                f"the objective's prepass must be an Objective; found {describe(prepass)}"
-            )
-        _check_frozen_models(prepass, has_teacher=False)
-
-
-def _check_mtp(config: Config, objective: Objective) -> None:
-    """Refuses a run in which the keys of multi-token prediction would not do what they say."""
-    weight, trained = dict(config.model)["mtp_loss"], config.lora.also_train if config.lora else ()
-    if weight and not isinstance(objective, LanguageModelling):
-        raise UserError(
-            f"model.mtp_loss={weight} is part of the objectives lm and sft alone; set it to 0, "
-            "which leaves the multi-token prediction layers as they are"
-        )
-    if not weight and (pattern := next((p for p in trained if p.startswith("mtp")), None)):
-        raise UserError(
-            f"lora.also_train has {pattern}, which has no loss here; set model.mtp_loss=0.1"
-        )
 
 
 def _spmd(config: Config, loss: Loss, mesh: Mesh) -> SpmdEngine:
@@ -201,44 +168,6 @@ def _optimizer(config: Config, given: object) -> optax.GradientTransformation:
         raise UserError(f"optimizer= must be an Optax transformation; found {describe(own)}")
     blamed = map(blamed_on("the optimizer"), optax.with_extra_args_support(own))
     return optax.GradientTransformationExtraArgs(*blamed)
-
-
-def _named_objective(config: Config) -> object:
-    if (name := config.train.objective) in POST_TRAINING:
-        return POST_TRAINING[name](getattr(config, name))
-    if name == config.train.text_objective:
-        return LanguageModelling(config.train.z_loss)
-    return find("train.objective", name)
-
-
-def _objective(config: Config, given: object) -> Objective:
-    name = config.train.objective
-    if name != config.train.text_objective and given is not None:
-        raise UserError(
-            f"the program gives its own objective, so train.objective={name} would be ignored"
-        )
-    if given is None:
-        given = _named_objective(config)
-    if isinstance(given, type) and issubclass(given, Objective):
-        with blamed_on(f"{given.__name__}()"):
-            given = given()
-    if config.train.z_loss and getattr(given, "z_loss", None) != config.train.z_loss:
-        raise UserError("train.z_loss is not part of the objective that was given; set it to 0")
-    if isinstance(given, Objective):
-        if config.distill and not config.teacher:
-            raise UserError("distill.teacher has not been opened; take the config of an open run")
-        _check_frozen_models(given, has_teacher=config.teacher is not None)
-        return given
-    if isinstance(given, Joint):
-        return JointObjective(given, is_text=config.is_decoder)
-    if callable(given) and not isinstance(given, type):
-        given = Mean(given)
-    if not isinstance(given, Mean):
-        raise UserError(
-            "the objective must be a function loss(model, batch), a Mean, a Joint or an "
-            f"Objective; found {describe(given)}"
-        )
-    return MeanObjective(given, is_text=config.is_decoder)
 
 
 def build_abstract_state(
