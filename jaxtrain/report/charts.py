@@ -24,7 +24,6 @@ _TITLES = {
     "eval_loss": "Evaluation loss",
     "divergence": "Divergence from the teacher",
     "cross_entropy": "Cross-entropy",
-    "margin": "Margin",
     "chosen_reward": "Reward of the chosen replies",
     "rejected_reward": "Reward of the rejected replies",
     "nll_loss": "Cross-entropy of the chosen replies",
