@@ -142,7 +142,11 @@ def test_the_loss_and_its_gradient_are_trls():
             _get_per_token_logps_and_entropies=logprobs,
             _metrics=defaultdict(lambda: defaultdict(list)),
             accelerator=SimpleNamespace(
-                num_processes=1, gather=lambda x: x, reduce=lambda x, **_: x, sync_gradients=True
+                num_processes=1,
+                device="cpu",
+                gather=lambda x: x,
+                reduce=lambda x, **_: x,
+                sync_gradients=True,
             ),
             args=SimpleNamespace(use_bias_correction_kl=True, delta=None, steps_per_generation=1),
             loss_type={"token": "dapo", "sequence": "grpo", "constant": "dr_grpo"}[config.average],
