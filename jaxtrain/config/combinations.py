@@ -50,6 +50,9 @@ def _check_distill(config: Config) -> None:
         return
     if config.train.cross_entropy == "mosaic":
         raise UserError("the loss of distill has no mosaic back end; set train.cross_entropy=auto")
+    if section.on_policy:
+        apart = {"memory.stream": config.memory.stream != "none", "islands": bool(config.islands)}
+        _refuse(f"distill.on_policy={section.on_policy:g}", "samples with one whole model", apart)
     if section.is_mixed:
         shared = {"data.pack": config.data.pack, "data.stream": config.data.stream}
         _refuse(f"distill.on_policy={section.on_policy:g}", "rewrites each example's row", shared)

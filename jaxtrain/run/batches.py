@@ -11,10 +11,12 @@ from jaxtrain.core.batch import Batch
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.loader import load_batches
 from jaxtrain.data.prompts.corpus import PromptCorpus
+from jaxtrain.data.sampler import in_order
 from jaxtrain.data.streams.feed import Feed, InData
 from jaxtrain.data.user_source import Dataset
 from jaxtrain.run.model_checks import id_check, with_checked_ids
 from jaxtrain.run.sources import Streamed, abstract_batch
+from jaxtrain.training.hooks import HeldOut
 from jaxtrain.training.rl.deferred import to_devices
 from jaxtrain.training.step import Step
 
@@ -37,10 +39,21 @@ def training_batches(
     return load_batches(checked, examples, size, step.batch_sharding)
 
 
+def held_out_batches(
+    config: Config, corpus: Corpus | Dataset, step: Step, most: int | None
+) -> HeldOut | None:
+    """The batches of the first `most` held-out examples, if there are any."""
+    if not (held_out := corpus.eval):
+        return None
+    count, size = min(len(held_out), most or len(held_out)), config.train.batch_size
+    source = with_checked_ids(in_order(held_out, count), config, corpus, step)
+    return lambda state: load_batches(source, range(count), size, step.batch_sharding)
+
+
 def first_batch(config: Config, corpus: Corpus | Dataset, step: Step) -> Batch:
     """A new run's first batch, or made-up rollouts. A stream is put back. All processes call it."""
     examples, in_data = range(config.train.batch_size), np.asarray
-    if config.grpo and isinstance(corpus, PromptCorpus):
+    if isinstance(corpus, PromptCorpus):
         problems = corpus.problems(config.run.seed)(np.array(examples))
         return to_devices(
             made_up_rollouts(config, problems, corpus.vocab_size), step.batch_sharding

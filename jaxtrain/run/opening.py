@@ -35,6 +35,7 @@ from jaxtrain.run.changes import with_former_defaults
 from jaxtrain.run.history import History
 from jaxtrain.run.kept_records import keep_copies, with_copies
 from jaxtrain.run.moving import bring_local_levels, check_store, former_folder, has_record, is_copy
+from jaxtrain.run.on_policy import check_mix
 from jaxtrain.run.planned import early_layout, lay_out
 from jaxtrain.run.rates import check_cooldown, with_cooldown, with_warmup
 from jaxtrain.run.resuming import check_finished, check_resume, note_changes
@@ -113,6 +114,7 @@ def open_run_as(config: Config, data: object, eval_data: object, is_guest: bool)
         if stream:
             stack.callback(stream.close)
         config = hosts.together(lambda: with_token_rows(config, corpus, *records))
+        check_mix(config, corpus)
         config = with_teacher(config, corpus.tokenizer, *records)
         sample, seq_len = config.sample, config.data.seq_len
         hosts.together(lambda: check_sample(sample, corpus.tokenizer, config.model, seq_len))

@@ -19,8 +19,7 @@ from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import explain_os_errors, write_atomically
 from jaxtrain.core.user_code import Factory, call, describe
 from jaxtrain.data.corpus import Corpus
-from jaxtrain.data.loader import load_batches
-from jaxtrain.data.sampler import in_order
+from jaxtrain.data.prompts.corpus import PromptCorpus
 from jaxtrain.data.streams.feed import Feed
 from jaxtrain.data.user_source import Dataset
 from jaxtrain.monitor.display import Display
@@ -30,7 +29,7 @@ from jaxtrain.monitor.mirrors import Mirrors
 from jaxtrain.monitor.peak import peak_tflops
 from jaxtrain.parallel.hosts import from_primary, is_primary, together
 from jaxtrain.run.assets import load_pretrained, write_assets
-from jaxtrain.run.batches import training_batches
+from jaxtrain.run.batches import held_out_batches, training_batches
 from jaxtrain.run.corruption import corruption_checks
 from jaxtrain.run.describing import describe_run
 from jaxtrain.run.history import History
@@ -38,10 +37,11 @@ from jaxtrain.run.model_checks import (
     check_causality,
     check_vocabulary,
     vocab_size,
-    with_checked_ids,
 )
+from jaxtrain.run.on_policy import OnPolicy
 from jaxtrain.run.planned import check_fit, check_room
 from jaxtrain.run.rl import Reinforcement
+from jaxtrain.run.rl_sampling import Player
 from jaxtrain.run.rollback import Rollback
 from jaxtrain.run.run_dir import RunFolder
 from jaxtrain.run.samples import RunWriter, WriteSamples, as_text
@@ -60,6 +60,8 @@ from jaxtrain.training.step import Step
 from jaxtrain.training.stragglers import Stragglers
 
 log = logging.getLogger(__name__)
+
+_LOSSES = ("loss", "eval_loss", "eval_accuracy", "eval_cross_entropy")
 
 
 @dataclass(frozen=True)
@@ -134,10 +136,12 @@ class Run:
     def batches(self, step: Step) -> Iterator[tuple[int, Batch | Deferred]]:
         """The remaining batches, each as the examples consumed after it, and the sharded batch.
 
-        Under `grpo` each is a stand-in, for which the last of `hooks` samples the real one.
+        In a run that samples, each is a stand-in, for which the last of `hooks` makes the real one.
         """
         if self._rl:
             return self._rl.batches(step, self.progress.step, self._examples, self._history.in_data)
+        if self._on_policy:
+            return self._on_policy.batches(step, self._examples, self._history.in_data)
         place = self._examples, self._history.in_data, self._feed
         return training_batches(self.config, self._corpus, step, *place)
 
@@ -152,14 +156,14 @@ class Run:
         if self._rl:
             check = self._checkpoints.retention.check_metric
             hooks += self._rl.hooks(step, resumed, metrics, check)
-        elif self._corpus.eval:
+        else:
             hooks += self._evaluations(step, metrics)
         hooks += [*self._scores(step, metrics), *self._samples(step)]
         has_accelerators = self.mesh.size > 1 and jax.default_backend() != "cpu"
         if config.faults.straggler_every and (has_accelerators or jax.process_count() > 1):
             hooks.append(Stragglers(config.faults.straggler_every))
         hooks += [self._own_hook(*each, step) for each in enumerate(config.train.hooks)]
-        return [*hooks, MakeBatches(step.batch_sharding)] if self._rl else hooks
+        return [*hooks, MakeBatches(step.batch_sharding)] if self._rl or self._on_policy else hooks
 
     def summary(self) -> str:
         """The last losses and scores on record, for the primary process to print."""
@@ -169,7 +173,7 @@ class Run:
             latest |= row
             skipped += row.get("skipped") is True
         scores = [key for key in latest if key.startswith(TASK_PREFIX)]
-        own = ("reward", "eval_reward") if self._rl else ("loss", "eval_loss", "eval_accuracy")
+        own = ("reward", "eval_reward") if self._rl else _LOSSES
         losses = [
             f"{key} {'not finite' if latest[key] is None else format(latest[key], '.4f')}"
             for key in (*own, *scores)
@@ -184,6 +188,14 @@ class Run:
         if not (section := self.config.sample):
             return None
         return as_text(self._writer.sample(step.model(state), section), section)
+
+    @cached_property
+    def _on_policy(self) -> OnPolicy | None:
+        config, corpus = self.config, self._corpus
+        if not (config.distill and config.distill.on_policy):
+            return None
+        assert isinstance(corpus, Corpus) and corpus.tokenizer
+        return OnPolicy(corpus, Player(config, self.mesh, corpus.tokenizer, self._folder))
 
     @cached_property
     def _writer(self) -> RunWriter:
@@ -212,12 +224,11 @@ class Run:
         )
 
     def _evaluations(self, step: Step, metrics: MetricsFile | None) -> list[Hook]:
-        config, held_out, size = self.config, self._corpus.eval, self.config.train.batch_size
-        assert held_out is not None
-        count = min(len(held_out), config.eval.max_rows or len(held_out))
-        source = with_checked_ids(in_order(held_out, count), config, self._corpus, step)
-        load = partial(load_batches, source)
-        batches = partial(load, range(count), size, step.batch_sharding)
+        config, size, most = self.config, self.config.train.batch_size, self.config.eval.max_rows
+        sampler = self._on_policy if isinstance(self._corpus, PromptCorpus) else None
+        load = sampler.held_out if sampler else partial(held_out_batches, config, self._corpus)
+        if not (batches := load(step, most)):
+            return []
         evaluated = from_primary(lambda: metrics and metrics.last_step("eval_loss")) or 0
         last, at_start = config.train.steps or 0, config.eval.at_start
         evaluation = Evaluate(config.eval.every, last, evaluated, at_start, step, batches)
@@ -226,7 +237,7 @@ class Run:
         is_safe = config.has_built_in_loss and metric == "eval_loss"
         if is_safe or evaluated or at_start or not self._examples:
             return [evaluation]
-        first = partial(load, range(min(count, size)), size, step.batch_sharding)
+        first = load(step, min(most or size, size)) or batches
         check = self._checkpoints.retention.check_metric
         return [TrialEvaluation(replace(evaluation, batches=first), check), evaluation]
 

@@ -23,6 +23,9 @@ from jaxtrain.training.step import Step
 
 log = logging.getLogger(__name__)
 
+HeldOut = Callable[[TrainState], Iterable[tuple[int, PyTree]]]
+"""Gives an evaluation's batches, which may be samples of the state that is evaluated."""
+
 
 @dataclass
 class Periodic(Hook):
@@ -67,12 +70,13 @@ class Scheduled(Periodic):
 @dataclass
 class Evaluate(Scheduled):
     step: Step
-    batches: Callable[[], Iterable[tuple[int, PyTree]]]
+    batches: HeldOut
 
     def visit(self, state: TrainState, progress: Progress) -> Row:
-        metrics = {f"eval_{k}": v for k, v in evaluate(self.step, state, self.batches()).items()}
+        means = evaluate(self.step, state, self.batches(state))
+        metrics = {f"eval_{k}": v for k, v in means.items()}
         if state.average:
-            averaged = evaluate(self.step, state.averaged, self.batches())
+            averaged = evaluate(self.step, state.averaged, self.batches(state.averaged))
             metrics["eval_average_loss"] = averaged["loss"]
         return metrics
 

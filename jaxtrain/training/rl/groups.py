@@ -48,25 +48,28 @@ class Groups(NamedTuple):
 
 def reward_metrics(episodes: Sequence[Episode], scores: Scores) -> Row:
     """The mean rewards and lengths of any episodes."""
+    sampled = sampling_metrics(episodes)
+    lengths = {name: sampled[name] for name in ("completion_tokens", "truncated")}
+    return {"reward": math.nan, **scores.metrics(), **lengths}
+
+
+def sampling_metrics(episodes: Sequence[Episode]) -> Row:
+    """The lengths of any episodes, and the mean entropy of their tokens."""
+    lengths = [sum(episode.is_sampled) for episode in episodes]
     return {
-        "reward": math.nan,
-        **scores.metrics(),
-        "completion_tokens": _mean([sum(episode.is_sampled) for episode in episodes]),
+        "completion_tokens": _mean(lengths),
+        "longest_completion": max(lengths),
         "truncated": _mean([episode.is_truncated for episode in episodes]),
+        "entropy": sum(sum(episode.entropies) for episode in episodes) / max(sum(lengths), 1),
     }
 
 
 def group_metrics(groups: Groups, scores: Scores, has_turns: bool) -> Row:
     """All the metrics of a batch's episodes."""
     episodes = groups.episodes.ravel().tolist()
-    lengths = [sum(episode.is_sampled) for episode in episodes]
-    entropy = sum(sum(episode.entropies) for episode in episodes) / max(sum(lengths), 1)
-    metrics = reward_metrics(episodes, scores) | {
-        "reward_std": _mean(deviations(scores.total.reshape(groups.rewards.shape))),
-        "longest_completion": max(lengths),
-        "entropy": entropy,
-        "no_signal": _mean(~has_signal(groups.rewards)),
-    }
+    metrics = reward_metrics(episodes, scores) | sampling_metrics(episodes)
+    metrics["reward_std"] = _mean(deviations(scores.total.reshape(groups.rewards.shape)))
+    metrics["no_signal"] = _mean(~has_signal(groups.rewards))
     if has_turns:
         metrics["turns"] = _mean([episode.turns for episode in episodes])
     return metrics

@@ -108,9 +108,11 @@ def test_the_divergence_by_default_suits_the_data(on_policy, beta):
         ("distill.on_policy=1 distill.cross_entropy=0.5", "trains on none"),
         ("distill.on_policy=0.5 data.pack=true", "does not work with data.pack"),
         ("distill.on_policy=0.5 data.stream=true", "does not work with data.stream"),
+        ("distill.on_policy=1 memory.stream=host", "does not work with memory.stream"),
+        ("distill.on_policy=0.5 islands.count=2", "does not work with islands"),
         ("train.cross_entropy=mosaic", "has no mosaic back end"),
     ],
 )
-def test_a_key_that_would_do_nothing_is_refused(settings, message):
+def test_what_would_do_nothing_or_cannot_work_is_refused(settings, message):
     with pytest.raises(UserError, match=message):
         tiny.config(*DISTILL, *settings.split())
