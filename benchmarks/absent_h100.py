@@ -8,9 +8,9 @@ import jax
 from jaxtrain.config import Config
 from jaxtrain.planner.cluster import load_cluster
 from jaxtrain.planner.compile_only import COMPILER_OPTIONS, UNPOLISHED, absent_gpus
-from jaxtrain.planner.compiling import Compiled, compile_config
+from jaxtrain.planner.compiling import Compiled, compile_config, compile_sampler
 
-__all__ = ["COMPILER_OPTIONS", "compile_programs", "compile_step", "h100s"]
+__all__ = ["COMPILER_OPTIONS", "compile_programs", "compile_step", "h100s", "sampling_peak"]
 
 
 def h100s(count: int = 8) -> Sequence[Any]:
@@ -20,6 +20,12 @@ def h100s(count: int = 8) -> Sequence[Any]:
 def compile_programs(config: Config, gpus: int, **parts: Any) -> Compiled:
     """`parts` are those of `build_step`."""
     return compile_config(config, config.build_mesh(h100s(gpus)), UNPOLISHED, **parts)
+
+
+def sampling_peak(config: Config, gpus: int) -> int:
+    """The bytes on a GPU while it samples rollouts."""
+    room = int(load_cluster("h100").gpu.usable_bytes)
+    return compile_sampler(config, config.build_mesh(h100s(gpus)), UNPOLISHED, room)
 
 
 def compile_step(config: Config, gpus: int, **parts: Any) -> jax.stages.Compiled:

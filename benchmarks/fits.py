@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 
 import jaxtrain
-from benchmarks.absent_h100 import compile_programs, h100s
+from benchmarks.absent_h100 import compile_programs, h100s, sampling_peak
 from benchmarks.report import report
 from jaxtrain.config import Config
 from jaxtrain.config.build import build_abstract_state
@@ -52,6 +52,7 @@ FITS = {
     "8b": Fit("llama3-8b", 8, 70),
     "8b-128k": Fit("llama3-8b-128k", 8, 75, ("train.remat=streamed",)),
     "8b-1gpu": Fit("llama3-8b-1gpu", 1, 71, (), 8 * 8e9 / GIB, least_host_gib=8 * 8e9 / GIB),
+    "8b-grpo": Fit("llama3-8b-grpo", 8, 71, sizes_of="llama3-8b"),
     "30b-a3b": Fit("qwen3-30b-a3b", 32, 75),
     "qwen3.5": Fit("qwen3.5-9b", 8, 75),
     "qwen3.5-sft": Fit("qwen3.5-9b-sft", 8, 75, sizes_of="qwen3.5-9b"),
@@ -64,7 +65,10 @@ FITS = {
 
 
 def step_fits(fit: Fit) -> bool:
-    peaks, programs = compile_programs(fit.load(), fit.gpus)
+    peaks, programs = compile_programs(config := fit.load(), fit.gpus)
+    if config.grpo:
+        peaks = [*peaks, sampling := sampling_peak(config, fit.gpus)]
+        report(training_gib=max(peaks[:-1]) / GIB, sampling_gib=sampling / GIB)
     peak, memory = max(peaks) / GIB, next(iter(programs)).memory_analysis()
     on_host = memory.host_argument_size_in_bytes / GIB if memory else 0
     fits = fit.least_gib < peak < fit.most_gib and on_host >= fit.least_host_gib

@@ -81,7 +81,8 @@ def stages(tiny: bool) -> dict[str, list[Wave]]:
             Wave(480, {"shampoo overhead": model("shampoo")}),
         ],
         "variants": [
-            Wave(240, {"delta rule timings": kernel("delta_rule", "time")}),
+            Wave(160, {"grpo": model("reinforcement", "kernels")}),
+            Wave(320, {"delta rule timings": kernel("delta_rule", "time")}),
             Wave(480, {"attention variant timings": kernel("attention", "time-variants")}),
         ],
     }

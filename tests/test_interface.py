@@ -69,7 +69,7 @@ run_blocks(blocks, x, *extra)
 start_process(cpu_devices=None)
 start_recipe()
 train(config, overrides=(), data=None, eval_data=None)
-sweep(config, variants, overrides=(), data=None, eval_data=None, *, metric=None, mode='min')
+sweep(config, variants, overrides=(), data=None, eval_data=None, *, metric=None, mode=None)
 """.strip().splitlines()
 ATTRIBUTES = {
     "Completion": ("text", "ids", "logprobs", "finish_reason", "error"),

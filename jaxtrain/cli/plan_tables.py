@@ -43,6 +43,10 @@ def _winner(plan: Json, gpus: int) -> Iterator[str]:
     sizes = sizes | {"in all": sum(sizes.values()), "on its host": plan["estimated_host_bytes"]}
     rows = [[kind, _gib(size)] for kind, size in sizes.items() if size]
     yield from _table(rows, "<>", "The first plan's memory on its fullest GPU, estimated")
+    if sampling := plan["estimated_sampling_bytes"]:
+        sampling = sampling | {"in all": sum(sampling.values())}
+        rows = [[kind, _gib(size)] for kind, size in sampling.items()]
+        yield from _table(rows, "<>", "While it samples, between two steps, estimated")
     ordered = sorted(times, key=times.__getitem__, reverse=True)
     rows = [
         [kind, f"{1000 * times[kind]:,.2f} ms", f"{times[kind] / seconds:.1%}"] for kind in ordered

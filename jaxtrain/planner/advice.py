@@ -39,11 +39,11 @@ def advise(search: Search, best: Estimate) -> Iterator[str]:
             split = f", split in {shards}," if shards > 1 else ""
             yield f"{key}={size}{split} {cause}; use {max(step, round(size / step) * step)}"
 
-    each = config.train.batch_size * config.data.seq_len / search.gpus
+    each = config.train.sequences * config.data.seq_len / search.gpus
     waiting = sum(best.time.get(kind, 0) for kind in ("bubble", "FSDP", "replicas")) / best.seconds
     if each < _FEW_TOKENS and waiting > 0.15:
         sequences = search.gpus * _FEW_TOKENS / config.data.seq_len
-        batch = config.train.batch_size * -int(-sequences // config.train.batch_size)
+        batch = config.train.batch_size * -int(-sequences // config.train.sequences)
         yield (
             f"train.batch_size={config.train.batch_size} gives each GPU only {each:,.0f} tokens in "
             f"a step, so it waits {waiting:.0%} of the time; use {batch}, or fewer GPUs"

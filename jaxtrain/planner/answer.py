@@ -1,6 +1,7 @@
 """Searches the layouts of a config on a count of GPUs, and gives the result as JSON data."""
 
 import logging
+from collections.abc import Sequence
 
 from jaxtrain.config import Config, auto
 from jaxtrain.config.schema import amend
@@ -11,7 +12,9 @@ from jaxtrain.data.tokenization.tokenizer import load_tokenizer
 from jaxtrain.planner.advice import advise
 from jaxtrain.planner.cluster import Cluster
 from jaxtrain.planner.estimate import Estimate
+from jaxtrain.planner.memory import Bytes
 from jaxtrain.planner.proof import Proof, find_plans
+from jaxtrain.planner.sampling import most_tokens
 from jaxtrain.planner.search import Search, fewest_gpus
 from jaxtrain.planner.workload import Workload
 
@@ -19,13 +22,18 @@ log = logging.getLogger(__name__)
 
 
 def search_layouts(
-    config: Config, cluster: Cluster, gpus: int, proofs: int, given: set[str]
+    config: Config,
+    cluster: Cluster,
+    gpus: int,
+    proofs: int,
+    given: set[str],
+    reward_models: Sequence[tuple[int, int]] = (),
 ) -> Json:
     """The fastest layouts under `mesh: auto`. A plan's overrides reset the `given` layout keys."""
-    if config.data.source and not config.data.has_seq_len:
+    if (config.data.source or most_tokens(config)) and not config.data.has_seq_len:
         raise UserError("the search reads no data; set data.seq_len to the length of the examples")
     with gc_paused():
-        search = Search(Workload(_with_vocabulary(config)), cluster, gpus)
+        search = Search(Workload(_with_vocabulary(config), None, reward_models), cluster, gpus)
     found, resets = find_plans(search, proofs), given.difference(auto.held_keys(config))
 
     def describe(estimate: Estimate, proof: Proof | None) -> Json:
@@ -56,7 +64,7 @@ def _with_vocabulary(config: Config) -> Config:
 
 def _figures(search: Search, estimate: Estimate, proof: Proof | None) -> Json:
     train, seconds = search.work.config.train, estimate.seconds
-    rate = train.batch_size * search.work.config.data.seq_len / seconds
+    rate = train.sequences * search.work.config.data.seq_len / seconds
     peak_flops = search.gpus * search.cluster.gpu.flops(train.dtype)
     return {
         "layout": str(estimate.choice),
@@ -68,11 +76,16 @@ def _figures(search: Search, estimate: Estimate, proof: Proof | None) -> Json:
         "step_seconds": seconds,
         "days": train.steps and train.steps * seconds / 86400,
         "gpu_hours": train.steps and train.steps * seconds * search.gpus / 3600,
-        "estimated_bytes": {kind: round(size) for kind, size in estimate.memory.items() if size},
+        "estimated_bytes": _rounded(estimate.memory),
+        "estimated_sampling_bytes": _rounded(estimate.sampling),
         "estimated_host_bytes": round(estimate.host),
         "estimated_seconds": estimate.time,
         "compiled_collectives": None,
     } | (proof.figures() if proof else {})
+
+
+def _rounded(sizes: Bytes) -> dict[str, int]:
+    return {kind: round(size) for kind, size in sizes.items() if size}
 
 
 def _notes(search: Search, why_unproved: str | None, proofs: list[Proof | None]) -> list[str]:
@@ -80,6 +93,7 @@ def _notes(search: Search, why_unproved: str | None, proofs: list[Proof | None])
     notes = {
         f"Memory is estimated, with no proof: {why_unproved}.": why_unproved,
         "Portable attention was compiled in place of cuDNN's.": any(p and p.bias for p in proofs),
+        "Every completion is taken to be as long as it may be.": most_tokens(config),
         "The islands' exchanges and outer state are not counted.": config.islands,
         "The run's length depends on the data; set train.steps for it.": not config.train.steps,
     }

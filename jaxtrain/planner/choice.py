@@ -121,4 +121,4 @@ class Choice(NamedTuple):
         for name, value in self.settings().items():
             section, key = name.split(".")
             tree.setdefault(section, {})[key] = value
-        return validate(merge(config.model_dump(), tree))
+        return validate(merge(config.model_dump(), tree)).with_teacher(config.teacher)

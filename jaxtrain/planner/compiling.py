@@ -1,17 +1,21 @@
 """Compiles the real step for a mesh, which may be compile-only, and reads its peak memory."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 from jax.sharding import Mesh
 from jax.stages import CompilerOptions
 
 from jaxtrain.config import Config
-from jaxtrain.config.build import build_step
+from jaxtrain.config.build import build_abstract_state, build_step
+from jaxtrain.config.rl_batches import abstract_rollouts
+from jaxtrain.config.sampler import rollout_engine
 from jaxtrain.core.batch import Batch, TextBatch
 from jaxtrain.core.types import Shape
-from jaxtrain.parallel.offload import OffloadedShape
+from jaxtrain.models.decoder import Decoder
+from jaxtrain.models.mtp import without_mtp
+from jaxtrain.parallel.offload import OffloadedShape, fullest_device_bytes
 from jaxtrain.planner.dry_run import DryRun, FakeOffload, device_peak
 from jaxtrain.training.pipeline.staged import StagedEngine
 from jaxtrain.training.step import Step
@@ -31,9 +35,22 @@ def compile_config(
     # A sharding loses its memory kind on compile-only devices, and keeps it on an abstract mesh.
     of_state: Any = mesh.abstract_mesh if config.memory.offload_optimizer else mesh
     step = build_step(config, of_state, **parts)
-    batch = batch or TextBatch.abstract(config.train.batch_size, config.data.seq_len)
+    size, length = config.train.sequences, config.data.seq_len
+    batch = batch or (
+        abstract_rollouts(config, size) if config.grpo else TextBatch.abstract(size, length)
+    )
     sharding = step.batch_sharding.update(mesh=mesh)
     return compile_step(step, jax.tree.map(lambda x: x.update(sharding=sharding), batch), options)
+
+
+def compile_sampler(config: Config, mesh: Mesh, options: CompilerOptions, room: int) -> int:
+    """The peak bytes on a device with so much room, while it samples rollouts."""
+    step = build_step(config, mesh.abstract_mesh if config.memory.offload_optimizer else mesh)
+    held, model = fullest_device_bytes(step.shapes), build_abstract_state(config, mesh).model()
+    engine = rollout_engine(cast(Decoder, without_mtp(model)), mesh, config, room - held)
+    memories: list[Any] = [x.compile(options).memory_analysis() for x in engine.lower().values()]
+    temporaries = max(memory.temp_size_in_bytes for memory in memories)
+    return held + engine.weight_bytes + engine.cache_bytes + temporaries
 
 
 def compile_step(step: Step, batch: Batch, options: CompilerOptions) -> Compiled:

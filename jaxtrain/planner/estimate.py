@@ -13,7 +13,9 @@ from jaxtrain.planner.memory import (
     device_bytes,
     host_bytes,
     saved_bytes,
+    state_bytes,
 )
+from jaxtrain.planner.sampling import Sampling
 from jaxtrain.planner.speed import Seconds, Speed, total
 from jaxtrain.planner.workload import Workload
 from jaxtrain.training.pipeline.config import PipelineConfig
@@ -32,10 +34,12 @@ class Estimate(NamedTuple):
     """The bytes that a device offloads to its host."""
     time: dict[str, float]
     """Seconds of a step, on the busiest device."""
+    sampling: Bytes
+    """As `memory`, while rollouts are sampled, if any are."""
 
     @property
     def peak(self) -> float:
-        return sum(self.memory.values())
+        return max(sum(self.memory.values()), sum(self.sampling.values()))
 
     @property
     def seconds(self) -> float:
@@ -43,8 +47,8 @@ class Estimate(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, work: Workload, speed: Speed) -> None:
-        self.work, self.speed = work, speed
+    def __init__(self, work: Workload, speed: Speed, sampling: Sampling | None = None) -> None:
+        self.work, self.speed, self._sampling = work, speed, sampling
         self._parts, self._stages = cache(self._parts_of), cache(self._stages_of)
 
     def __call__(self, choice: Choice) -> Estimate:
@@ -56,7 +60,11 @@ class Estimator:
         memories = (self.device_bytes(choice, rank) for rank in ranks)
         fullest = max(memories, key=lambda kinds: sum(kinds.values()))
         host = max(host_bytes(self.work, choice, rank) for rank in ranks)
-        return Estimate(choice, fullest, host, {k: v for k, v in time.items() if v > 0})
+        state, sampling = state_bytes(self.work, choice, ranks[0]), Bytes()
+        if self._sampling:
+            sampling = state | self._sampling.bytes(choice, sum(state.values()))
+        time = {k: v for k, v in (time | self._sampling_time(choice)).items() if v > 0}
+        return Estimate(choice, fullest, host, time, sampling)
 
     def device_bytes(self, choice: Choice, rank: Rank) -> Bytes:
         axes = choice.grid.axes("experts") if self.work.sparse else ()
@@ -64,7 +72,7 @@ class Estimator:
 
     def lower_bound(self, choice: Choice) -> float:
         """An optimistic step time in seconds, by which the search orders its candidates."""
-        return sum(self.approximate_time(choice).values())
+        return sum((self.approximate_time(choice) | self._sampling_time(choice)).values())
 
     def grid_lower_bound(self, grid: Grid) -> float:
         """An optimistic step time on a mesh: one microbatch's time, and the least bubble."""
@@ -95,6 +103,12 @@ class Estimator:
             time["bubble"] = (slowest - whole / ranks) * choice.microbatches
             time["bubble"] += whole / ranks * _bubble(choice)
         return time
+
+    def _sampling_time(self, choice: Choice) -> dict[str, float]:
+        if not self._sampling:
+            return {}
+        state = state_bytes(self.work, choice, self.approximate_rank(choice))
+        return {"sampling": self._sampling.seconds(choice, sum(state.values()))}
 
     def _simulated(self, choice: Choice) -> tuple[list[Rank], dict[str, float]]:
         """Simulates enough microbatches to fill the pipeline twice, and extrapolates the rest."""

@@ -59,19 +59,32 @@ def deferred_bytes(work: Workload, choice: Choice) -> float:
     return dense * work.tokens(choice) * work.width
 
 
+def state_bytes(work: Workload, choice: Choice, rank: Rank) -> Bytes:
+    """What a device holds between two steps, by kind."""
+    grid, by_zero = choice.grid, choice.grid.data if choice.zero == 3 else 1
+    total, taught = _held(work, choice, rank), 0.0
+    if teacher := work.teacher:
+        share = rank._replace(layers=rank.layers * teacher.layers / work.layers)
+        taught = _held(teacher, choice, share).stored / by_zero
+    moments = total.moments / (grid.data if choice.zero else 1)
+    return {
+        "weights": total.stored / by_zero,
+        "optimizer": moments * (1 - choice.offload_optimizer),
+        "teacher": taught,
+        "reward models": work.reward_bytes(grid.size),
+    }
+
+
 def device_bytes(work: Workload, choice: Choice, rank: Rank, domains: int) -> Bytes:
     """A device's bytes by kind, at their peak. The experts span `domains` NVLink domains."""
     grid, width = choice.grid, work.width
     layer, ends = work.share("layer", grid), _ends(work, choice, rank)
-    total = _total([(layer, rank.layers), *((end, 1) for end in ends)])
+    total = _held(work, choice, rank)
     by_zero = [grid.data if choice.zero >= stage else 1 for stage in range(4)]
     moments = total.moments / by_zero[1]
     in_transit = 2 * max(part.moments for part in (layer, *ends)) / by_zero[1]
     in_transit = min(in_transit, moments * choice.offload_optimizer)
-    state = {
-        "weights": total.stored / by_zero[3],
-        "optimizer": moments * (1 - choice.offload_optimizer),
-    }
+    state = state_bytes(work, choice, rank)
     held = rank.held + rank.is_last * work.mtp_layers * saved_bytes(work, choice)
     if choice.offload_activations:
         held = min(held, saved_bytes(work, choice))
@@ -117,15 +130,23 @@ def device_bytes(work: Workload, choice: Choice, rank: Rank, domains: int) -> By
         ]
         if not work.config.train.scan:
             phases.append(phase(sums + late, gathered, held / rank.layers, backward))
+    if teacher := work.teacher:  # It runs first, a layer at a time.
+        copies = teacher.width * teacher.share("layer", grid).whole_matrices
+        stacked = teacher.layers * teacher.share("layer", grid).cast * work.config.train.scan
+        phases.append(phase(sums, copies + stacked, 0, _in_backward(teacher, choice) / 2))
     return max(phases, key=lambda kinds: sum(kinds.values()))
 
 
 def host_bytes(work: Workload, choice: Choice, rank: Rank) -> float:
     """The bytes that one device offloads to host memory."""
-    parts = [(work.share("layer", choice.grid), rank.layers)]
-    moments = _total([*parts, *((end, 1) for end in _ends(work, choice, rank))]).moments
+    moments = _held(work, choice, rank).moments
     moments /= choice.grid.data if choice.zero else 1
     return moments * choice.offload_optimizer + rank.held * choice.offload_activations
+
+
+def _held(work: Workload, choice: Choice, rank: Rank) -> Share:
+    ends = ((end, 1) for end in _ends(work, choice, rank))
+    return _total([(work.share("layer", choice.grid), rank.layers), *ends])
 
 
 def _ends(work: Workload, choice: Choice, rank: Rank) -> list[Share]:
@@ -165,6 +186,8 @@ def _in_loss(work: Workload, choice: Choice) -> float:
     gradient = 4 * rows * dim * work.table.is_trained
     scattering = 2 * gradient * (choice.grid.shards("embed") > 1)  # It is transposed first.
     kept = work.mtp_layers * gradient  # Each depth's loss has its own gradient of the table.
+    if teacher := work.teacher:  # Its table, its hidden states and a chunk of its logits.
+        kept += width * (rows + tokens) * teacher.model.dim + 2 * 4 * rows * chunk
     return (
         kept + max(gradient + width * rows * (dim + chunk), scattering) + 3 * width * tokens * dim
     )

@@ -16,9 +16,10 @@ from jaxtrain.core.types import Json
 from jaxtrain.planner.choice import Choice
 from jaxtrain.planner.cluster import Cluster
 from jaxtrain.planner.compile_only import UNPOLISHED, absent_gpus, why_no_compiler
-from jaxtrain.planner.compiling import compile_config
+from jaxtrain.planner.compiling import compile_config, compile_sampler
 from jaxtrain.planner.estimate import Estimate
 from jaxtrain.planner.hlo import count_collectives
+from jaxtrain.planner.sampling import most_tokens
 from jaxtrain.planner.search import MARGIN, Search
 from kernels_pallas.attention import resolve_backend
 
@@ -80,13 +81,19 @@ def find_plans(search: Search, proofs: int) -> Findings:
 
 def prove(search: Search, choice: Choice) -> Proof:
     log.info("Compiling %s", choice)
-    return compile_layout(choice.applied(search.work.config), search.cluster, search.gpus)
+    work, gpus = search.work, search.gpus
+    beside = round(work.reward_bytes(gpus))
+    return compile_layout(choice.applied(work.config), search.cluster, gpus, beside=beside)
 
 
 def compile_layout(
-    config: Config, cluster: Cluster, gpus: int, batch: Batch | None = None
+    config: Config, cluster: Cluster, gpus: int, batch: Batch | None = None, beside: int = 0
 ) -> Proof:
-    """Compiles the config's step for a compile-only topology of the cluster's GPUs."""
+    """Compiles the config's step for a compile-only topology of the cluster's GPUs.
+
+    Args:
+      beside: the bytes that a device holds beside the state.
+    """
     mesh, bias = config.build_mesh(absent_gpus(cluster, gpus)), 0
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         for call in check_layout(config, mesh).attention_calls:
@@ -94,7 +101,10 @@ def compile_layout(
                 bias = max(bias, 2 * call.batch * call.q_len * call.kv_len)
     attention = "portable" if bias else config.train.attention
     train = {"steps": config.train.steps or 10**5, "epochs": None, "attention": attention}
-    compiled = compile_config(amend(config, train=train), mesh, UNPOLISHED, batch)
+    config = amend(config, train=train)
+    compiled, room = compile_config(config, mesh, UNPOLISHED, batch), int(cluster.gpu.usable_bytes)
+    is_sampled = config.is_decoder and most_tokens(config)
+    sampling = compile_sampler(config, mesh, UNPOLISHED, room - beside) if is_sampled else 0
     calls, sizes = Counter[str](), Counter[str]()
     for program, runs in compiled.programs.items():
         own_calls, own_sizes = count_collectives(program.as_text() or "")
@@ -103,7 +113,7 @@ def compile_layout(
             sizes[kind] += runs * own_sizes[kind]
     ranks = len(compiled.peaks)
     collectives = {kind: (calls[kind] / ranks, sizes[kind] / ranks) for kind in sorted(calls)}
-    return Proof(max(compiled.peaks), collectives, bias)
+    return Proof(beside + max(*compiled.peaks, sampling), collectives, bias)
 
 
 def why_no_proof(config: Config, cluster: Cluster) -> str | None:

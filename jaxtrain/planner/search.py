@@ -18,6 +18,7 @@ from jaxtrain.planner.cluster import Cluster
 from jaxtrain.planner.estimate import Estimate, Estimator
 from jaxtrain.planner.hardware import Hardware
 from jaxtrain.planner.memory import host_bytes
+from jaxtrain.planner.sampling import Sampling, most_tokens
 from jaxtrain.planner.space import Space
 from jaxtrain.planner.speed import Speed
 from jaxtrain.planner.workload import Workload, uncovered
@@ -43,7 +44,9 @@ class Search:
         processes = processes or math.ceil(gpus / cluster.host.gpus)
         self.space = Space(work, cluster, gpus // islands, processes)
         self._is_mosaic = self.attention(Grid(), config.data.seq_len, "auto") == "mosaic"
-        self.estimate = Estimator(work, Speed(work, Hardware(cluster), self._is_fused))
+        machine = Hardware(cluster)
+        sampling = Sampling(work, machine, cluster.gpu) if most_tokens(config) else None
+        self.estimate = Estimator(work, Speed(work, machine, self._is_fused), sampling)
 
     def ranked(self, margin: float = MARGIN) -> Iterator[Estimate]:
         room, space, estimate = self.cluster.gpu.usable_bytes / margin, self.space, self.estimate
@@ -89,7 +92,7 @@ class Search:
         config, obstacle = self.work.config, self.space.obstacle
         return (
             f"no mesh of {self.gpus} device(s) divides the model and "
-            f"train.batch_size={config.train.batch_size}, with the keys that are set"
+            f"{config.train.sequences_key}={config.train.sequences}, with the keys that are set"
         ) + (f"; on one, {obstacle}" if obstacle else "")
 
     def _roomy_grids(self, room: float) -> Iterator[Grid]:

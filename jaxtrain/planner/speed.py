@@ -87,7 +87,7 @@ class Speed:
         work, machine, grid = self._work, self.machine, choice.grid
         tokens = work.tokens(choice)
         (rows, dim), is_trained = work.table.local(grid), work.table.is_trained
-        count = (2 + is_trained + 2 * work.has_reference) if work.has_backward else 2
+        count = (2 + is_trained + 2 * work.other_passes) if work.has_backward else 2
         matmuls = count * (1 + work.mtp_layers) * machine.matmul(tokens, dim, rows, self._dtype)
         axes = self._gathered_over(grid, "embed", choice.zero, choice.keep_gathered)
         table = machine.gather(grid, axes, rows * dim * (work.width + 4 * is_trained))
@@ -138,9 +138,9 @@ class Speed:
 
     def _passes(self, seconds: Seconds) -> Seconds:
         work = self._work
-        if work.has_backward and not work.has_reference:
+        if work.has_backward and not work.other_passes:
             return seconds
-        forwards = (1 + work.has_reference) * (2 - work.has_backward)
+        forwards = (1 + work.other_passes) * (2 - work.has_backward)
         return {
             kind: Passes(forwards * each.forward, *(each[1:] if work.has_backward else ()))
             for kind, each in seconds.items()

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -10,15 +10,19 @@ import jax
 
 from jaxtrain.config import Config
 from jaxtrain.config.build import unsharded_state
+from jaxtrain.config.teacher import as_run
 from jaxtrain.core.types import Shape
 from jaxtrain.models.families.moe import MoeFamily
 from jaxtrain.models.families.mtp import MultiToken
+from jaxtrain.models.layers.kv_cache import CacheSpec
 from jaxtrain.models.linear_attention_config import RecurrentConfig
 from jaxtrain.models.precision.quantised import is_packed
 from jaxtrain.optim.groups import build_optimizer
 from jaxtrain.parallel.rules import Names
 from jaxtrain.planner.choice import Choice, Grid
 from jaxtrain.training.abstract_state import AbstractState
+from jaxtrain.training.objectives import REFERENCE
+from jaxtrain.training.objectives.registry import POST_TRAINING
 from jaxtrain.training.pipeline.costs import output_head, part_costs
 from jaxtrain.training.pipeline.simulate import Cost
 
@@ -109,17 +113,31 @@ def uncovered(config: Config) -> str | None:
 class Workload:
     """A built-in language model's costs. Every layer is taken to cost as much as the mean one."""
 
-    def __init__(self, config: Config, abstract: AbstractState | None = None) -> None:
-        """`config` must have `model.vocab_size`. A `train.dtype` of `auto` is taken as on a GPU."""
+    def __init__(
+        self,
+        config: Config,
+        abstract: AbstractState | None = None,
+        reward_models: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        """`config` must have `model.vocab_size`. A `train.dtype` of `auto` is taken as on a GPU.
+
+        Args:
+          reward_models: each one's bytes, and the width along which its weights are sharded.
+        """
         config = config.with_dtype(has_bfloat16=True)
         model, length = config.decoder, config.data.seq_len
-        self.config, self.model = config, model
+        self.config, self.model, self._reward_models = config, model, reward_models
         self.layers, self.width = model.layers, 4 if config.train.dtype == "float32" else 2
-        self.has_backward, self.has_reference = config.optimizer.name != "zo_sgd", bool(config.dpo)
-        self.batch_size = config.train.batch_size // (config.islands.count if config.islands else 1)
+        self.has_backward, name = config.optimizer.name != "zo_sgd", config.train.objective
+        self.batch_size = config.train.sequences // (config.islands.count if config.islands else 1)
+        section = getattr(config, name) if name in POST_TRAINING else None
+        objective = section and POST_TRAINING[name](section)
+        self.has_reference = bool(objective and REFERENCE in objective.frozen_models)
+        self._has_prepass = bool(objective and objective.prepass)
         abstract = abstract or unsharded_state(
             config, build_optimizer(config.optimizer), self.has_reference
         )
+        self.teacher = abstract.teacher and _teacher(config, abstract.teacher)
         self._shapes, self._model = abstract.shapes, abstract.model()
         self._sizes: dict[str, float] = self._model.matrix_sizes()
 
@@ -155,12 +173,34 @@ class Workload:
         self.part_costs = cache(self._part_costs)
 
     @cached_property
+    def forward_flops(self) -> float:
+        """A forward pass's FLOPs for each token, where a sequence is one document."""
+        mixing = (self.layers + self.mtp_layers) * self.mixing_flops
+        return 2 * sum(self._sizes.values()) + mixing
+
+    @cached_property
+    def other_passes(self) -> float:
+        """The forward passes that have no gradient, in units of the model's own."""
+        passes = self.has_reference + self._has_prepass * (1 + self.has_reference)
+        return passes + (self.teacher.forward_flops / self.forward_flops if self.teacher else 0)
+
+    @cached_property
     def flops(self) -> float:
-        """A step's FLOPs for each token, as MFU counts them, where a sequence is one document."""
+        """A step's FLOPs for each token, as MFU counts them."""
         sizes, mixing = self._sizes, (self.layers + self.mtp_layers) * self.mixing_flops
         every, trained = sum(sizes.values()), sum(sizes.get(k, 0) for k in self._shapes.params)
-        forward = (2 * every + mixing) * (1 + self.has_reference)
+        forward = self.forward_flops * (1 + self.other_passes)
         return forward + (2 * (every + trained + mixing) if self.has_backward else forward)
+
+    def reward_bytes(self, devices: int) -> float:
+        """The reward models' bytes on each of so many devices."""
+        return sum(size / math.gcd(devices, dim) for size, dim in self._reward_models)
+
+    def cache_pages(self, page_size: int) -> Iterator[tuple[int, CacheSpec]]:
+        """One page of each pool of the KV cache, with its layer's reach."""
+        for mixer in filter(None, (block.attention for block in self._model.blocks)):
+            for page in mixer.cache_specs(1, page_size, self.config.train.dtype):
+                yield mixer.reach, page
 
     def tokens(self, choice: Choice) -> int:
         """The tokens of a microbatch that one tensor parallel group works on."""
@@ -226,9 +266,15 @@ class Workload:
         )
 
 
+def _teacher(config: Config, abstract: AbstractState) -> Workload:
+    teacher = Workload(as_run(config), abstract)
+    teacher.has_backward = False
+    return teacher
+
+
 def _weights(abstract: AbstractState, model: Any) -> dict[str, Weight]:
     shapes, stored, moments = abstract.shapes, Counter[str | None](), Counter[str | None]()
-    for field, tree in shapes._asdict().items():
+    for field, tree in shapes._replace(teacher=None)._asdict().items():
         for path, like in jax.tree.leaves_with_path(tree):
             total = moments if field == "optimizer" else stored
             total[abstract.owner(path)] += like.size * like.dtype.itemsize

@@ -3,7 +3,6 @@
 import logging
 import shlex
 import shutil
-from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from jaxtrain.core.batch import Batch
 from jaxtrain.core.errors import DoesNotFit, UserError
 from jaxtrain.core.types import PyTree
 from jaxtrain.parallel.hosts import from_primary, together
-from jaxtrain.parallel.offload import is_on_devices, shard_bytes
+from jaxtrain.parallel.offload import fullest_device_bytes
 from jaxtrain.planner import present
 from jaxtrain.planner.choice import Choice, Grid
 from jaxtrain.planner.cluster import Cluster, load_cluster
@@ -27,6 +26,7 @@ from jaxtrain.planner.compiling import compile_step
 from jaxtrain.planner.search import MARGIN, Search, fewest_gpus
 from jaxtrain.planner.workload import Workload, uncovered
 from jaxtrain.run.refit import full_devices, refit, remaining_islands
+from jaxtrain.run.reward_model import reward_model_sizes
 from jaxtrain.training.pipeline.staged import StagedEngine
 from jaxtrain.training.step import Step
 
@@ -73,7 +73,7 @@ def check_fit(config: Config, step: Step, batch: Batch) -> None:
     """Refuses a step that needs more than a device has. All processes call it."""
     if (limit := from_primary(present.device_limit)) is None:
         return
-    needed, source = _state_bytes(step), "its weights and optimizer state alone take"
+    needed, source = fullest_device_bytes(step.shapes), "its weights and optimizer state alone take"
     estimated = from_primary(lambda: _estimate(config, step))
     at_most = estimated * _HEADROOM if estimated else needed * 4
     if needed <= limit < at_most and _can_compile(config, step):
@@ -99,11 +99,12 @@ def _refusal(message: str) -> UserError:
 
 def _left_to_planner(config: Config, kept: Collection[str] = ()) -> Config:
     tree = auto.without_layout(config.model_dump(), but=kept)
-    return validate(tree | {"mesh": tree["mesh"] | {"auto": True}})
+    return validate(tree | {"mesh": tree["mesh"] | {"auto": True}}).with_teacher(config.teacher)
 
 
 def _search(config: Config, cluster: Cluster) -> Search:
-    return Search(Workload(config), cluster, jax.device_count(), jax.process_count())
+    work = Workload(config, None, reward_model_sizes(config))
+    return Search(work, cluster, jax.device_count(), jax.process_count())
 
 
 def _why_none(search: Search, margin: float = MARGIN) -> str:
@@ -139,15 +140,6 @@ def _can_compile(config: Config, step: Step) -> bool:
     if isinstance(step.engine, StagedEngine):
         return jax.process_count() == 1
     return config.islands is None
-
-
-def _state_bytes(step: Step) -> int:
-    """The state's bytes on the fullest device."""
-    by_mesh = Counter[Mesh]()
-    for like in jax.tree.leaves(step.shapes):
-        if is_on_devices(like):
-            by_mesh[like.sharding.mesh] += shard_bytes(like)
-    return max(by_mesh.values(), default=0)
 
 
 def check_room(config: Config, checkpoints: Checkpoints, step: Step, progress: Progress) -> None:

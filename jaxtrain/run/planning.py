@@ -17,7 +17,9 @@ from jaxtrain.planner.answer import search_layouts
 from jaxtrain.planner.choice import Choice
 from jaxtrain.planner.cluster import load_cluster
 from jaxtrain.planner.proof import compile_layout, why_no_proof
+from jaxtrain.run.reward_model import reward_model_sizes
 from jaxtrain.run.sources import abstract_batch, prepare_data
+from jaxtrain.run.teacher import with_teacher
 from jaxtrain.training.pipeline.costs import plan_stages
 from jaxtrain.training.pipeline.plan import Plan
 
@@ -32,16 +34,19 @@ def plan(name: str, overrides: Sequence[str], gpus: int, gpu: str | None, proofs
     cluster = load_cluster(gpu or config.mesh.cluster or "h100")
     cluster.check_size(gpus)
     config, room = config.with_dtype(cluster.gpu.has_bfloat16), int(cluster.gpu.usable_bytes)
+    config = with_teacher(config)
     where = {"gpus": gpus, "gpu": cluster.gpu.name, "usable_bytes": room}
     if has_search:
         given = auto.keys_in(tree) | auto.keys_in(overridden)
-        return search_layouts(config, cluster, gpus, proofs, given) | where
+        return (
+            search_layouts(config, cluster, gpus, proofs, given, reward_model_sizes(config)) | where
+        )
     if reason := why_no_proof(config, cluster) if proofs else "leave out --prove 0":
         raise UserError(f"model.family={config.model.family} can only be compiled; {reason}")
     batch, layout = None, str(Choice.of(config, gpus))
     if config.data.source or (config.data.train and not config.data.has_seq_len):
         config, corpus = prepare_data(config)
-        batch = abstract_batch(config, corpus, config.train.batch_size)
+        batch = abstract_batch(config, corpus, config.train.sequences)
     log.info("Compiling %s", layout)
     try:
         proof = compile_layout(config, cluster, gpus, batch)

@@ -48,14 +48,14 @@ def find_reward_model(entry: RewardConfig, dtype: str) -> SavedModel:
     return replace(saved, config=amend(saved.config, precision=_held(saved.config)))
 
 
-def reward_model_bytes(config: Config) -> int:
-    """The size of the weights of all the models in `grpo.rewards`, on all devices together."""
-    total = 0
+def reward_model_sizes(config: Config) -> list[tuple[int, int]]:
+    """The bytes of each model in `grpo.rewards`, and the width along which they are sharded."""
+    sizes = []
     for entry in (each for each in (config.grpo.rewards if config.grpo else ()) if each.model):
         own = find_reward_model(entry, config.train.dtype).config
         weights = jax.tree.leaves(unsharded_state(amend(own, precision=_held(own))).shapes.weights)
-        total += sum(weight.size * weight.dtype.itemsize for weight in weights)
-    return total
+        sizes.append((sum(each.size * each.dtype.itemsize for each in weights), own.decoder.dim))
+    return sizes
 
 
 class RewardModel:

@@ -63,8 +63,9 @@ def test_the_memory_stage_offloads_and_times_the_rest(tmp_path):
 
 
 @pytest.mark.torch
-def test_the_variants_stage_times_the_delta_rule_and_attention(tmp_path):
+def test_the_variants_stage_runs_grpo_and_times_the_delta_rule_and_attention(tmp_path):
     rows = rehearse("variants", tmp_path)
+    assert [row["agrees"] for row in rows if "sampler_gap" in row] == [True]
     assert sum("our_speedup" in row for row in rows) == 4
     assert sum("forward_ms" in row for row in rows) == 2
 

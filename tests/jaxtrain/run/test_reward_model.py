@@ -10,7 +10,7 @@ import pytest
 import jaxtrain
 from jaxtrain.core.errors import UserError
 from jaxtrain.parallel.mesh import MeshConfig
-from jaxtrain.run.reward_model import RewardModel, reward_model_bytes
+from jaxtrain.run.reward_model import RewardModel, reward_model_sizes
 from jaxtrain.training.rl.reward_config import RewardConfig
 from tests.support import classifiers, exported, published, tiny
 from tests.support.chats import write_records
@@ -77,7 +77,8 @@ def test_as_a_reward_it_scores_alike_on_any_mesh_and_cuts_nothing(trained):
 
     grpo = tiny.config("train.objective=grpo", f"grpo.rewards=[{{model: {entry.model}}}]")
     stored = sum(x.nbytes for x in published.tensors(trained.folder / "merged").values())
-    assert reward_model_bytes(grpo) == stored + 4 * 32 * (320 - 272)  # The embedding is padded.
+    padding = 4 * 32 * (320 - 272)  # The embedding's.
+    assert reward_model_sizes(grpo) == [(stored + padding, 32)]
 
 
 def test_neither_kind_of_model_stands_in_for_the_other(trained, command):
