@@ -12,7 +12,7 @@ from jaxtrain.models.generation.config import Sampling
 from jaxtrain.run.sources import prepare_data
 from jaxtrain.training.rl.config import GrpoConfig
 from jaxtrain.training.rl.playing import play
-from tests.support import tiny
+from tests.support import rollouts, tiny
 from tests.support.chats import TEMPLATES, chat, write_records
 from tests.support.scripted import Script, with_tokens
 
@@ -191,3 +191,42 @@ def test_the_environment_is_tried_before_the_run_and_sets_the_length(tmp_path):
         prepared(CALCULATOR, {"answer": 1})
     with pytest.raises(UserError, match="a class with the methods reset and step"):
         prepared("builtins:dict", {"prompt": "Ask"})
+
+
+@pytest.mark.slow
+@pytest.mark.sweep("experts", "processes")
+@pytest.mark.parametrize("case", ["dense", "experts", "processes"])
+def test_a_run_trains_on_several_turns_as_they_were_sampled(tmp_path, case):
+    template = "{% for m in messages %}<s>{{ m.content }}<end>{% endfor %}"
+    template += "{{ '<s>' if add_generation_prompt }}"
+    with_tokens(tmp_path / "model", template, style="sentencepiece")
+
+    def settings(name):
+        args = {"notes": str(tmp_path / f"{name}.notes")}
+        parrot = {"factory": "tests.support.parrot:Parrot", "args": args}
+        section = {"environment": parrot, "group_size": 4, "max_tokens": 48}
+        experts = [
+            "model.family=mixtral",
+            "model.experts=4",
+            "model.top_k=2",
+            "grpo.replay_routing=true",
+        ]
+        return [
+            *(each for each in rollouts.run_settings(tmp_path, name) if "grpo=" not in each),
+            *(f"grpo={json.dumps(section)}", f"data.tokenizer={tmp_path / 'model'}"),
+            *("data.seq_len=null", "data.eval=null", "train.steps=2", "train.microbatches=1"),
+            *(experts if case == "experts" else []),
+        ]
+
+    def noted(name):
+        lines = (tmp_path / f"{name}.notes").read_text().splitlines()
+        processes, turns = zip(*(line.split(" ", 1) for line in lines), strict=True)
+        return len({*processes}), sorted(turns)
+
+    tiny.train(settings("run"))
+    assert min(tiny.metric(tmp_path / "run", "turns")) > 1
+    assert max(tiny.metric(tmp_path / "run", "sampler_gap")) < 1e-5
+    assert min(tiny.metric(tmp_path / "run", "grad_norm")) > 0
+    if case == "processes":
+        tiny.finish(tiny.launch(["-m", "jaxtrain", "train", tiny.CONFIG, *settings("two")], 2))
+        assert noted("two") == (1, noted("run")[1])
