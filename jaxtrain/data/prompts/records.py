@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
 from jaxtrain.data.example_types import Completion, Conversation, Message, Preference
-from jaxtrain.data.readers import open_records
+from jaxtrain.data.readers import json_text, open_records
 from jaxtrain.data.readers.decoding import TextSource
 from jaxtrain.data.readers.formats import format_of
 from jaxtrain.data.readers.keys import KeyMatcher, is_blank, normalized
@@ -58,6 +59,7 @@ def read_prompt_records(
     records, is_table = open_records(path, keys := _Keys(options, kind in ("json", "text")))
     if isinstance(records, TextSource):
         records = prompt_lines(records)
+    where = None
     for where, record in records:
         if isinstance(record, UserError):
             yield where, record
@@ -68,16 +70,20 @@ def read_prompt_records(
             yield where, UserError(f"{where}: {error}")
         else:
             yield where, parsed
+    if where is None:
+        raise UserError(f"{path} is empty: it has no prompt")
     for name, key in keys.unseen.items():
         raise UserError(f"{path}: no record has {key!r}, which data.columns.{name} names")
 
 
 def _parse(record: object, keys: _Keys, is_table: bool, has_environment: bool) -> PromptRecord:
     if isinstance(record, str):
-        record = {"prompt": record}
+        record = _as_object(record)
     if not isinstance(record, dict):
         raise expected("a record", 'an object such as {"prompt": "..."}', record)
     columns = {k: _as_json(k, v) for k, v in record.items() if not keys.is_ignored(k)}
+    if is_table:
+        columns = {key: cell or None for key, cell in columns.items()}
     if media := [k for k, v in columns.items() if normalized(k) in MEDIA and not is_blank(v)]:
         raise UserError(f'it has "{media[0]}", and a prompt can only be text; {_ignore(media[0])}')
     matched = keys.match(tuple(columns)).by_name
@@ -114,6 +120,14 @@ def _parse(record: object, keys: _Keys, is_table: bool, has_environment: bool) -
     return PromptRecord(prompt, columns, fields["prompt"] if is_text else None)
 
 
+def _as_object(text: str) -> Json:
+    """A string as a prompt, unless it is a record in JSON, whose answer would then be shown."""
+    with suppress(UserError):
+        if text.lstrip().startswith("{"):
+            return dict(json_text.parse(text, "it"))
+    return {"prompt": text}
+
+
 def _form(fields: Fields, keys: _Keys) -> str | None:
     """The standard column of the prompt. `text` may hold the answer, so it must be named."""
     if named := [name for name in _FORMS if name in keys.columns]:
@@ -127,7 +141,7 @@ def _form(fields: Fields, keys: _Keys) -> str | None:
 
 def _prompt(fields: Fields, form: str | None, takes_input: bool) -> str | Conversation:
     """The prompt of the example that `sft` would read."""
-    own = Fields({name: fields[name] for name in (form, *_CONTEXT) if name in fields})
+    own = Fields({name: fields[name] for name in (form or "", *_CONTEXT) if name in fields})
     own.ignored = fields.ignored
     if {"chosen", "rejected"} <= fields.keys() and form not in ("messages", "text"):
         own.update(chosen=fields["chosen"], rejected=fields["rejected"])

@@ -160,7 +160,7 @@ def _is_outcome(reward: object, is_done: object) -> bool:
 
 def _observation(given: object, other_role: str) -> list[str] | list[Message] | None:
     """An observation as texts or as messages, whose role is `user` or `other_role`."""
-    items = given if isinstance(given, list) else [given]
+    items: list[Any] = given if isinstance(given, list) else [given]
     if given is None or not items:
         return None
     if all(isinstance(item, str) for item in items):

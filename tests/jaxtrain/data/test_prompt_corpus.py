@@ -125,9 +125,13 @@ def test_parquet_keeps_every_column_and_verls_answer(tmp_path):
 
 
 def test_tables_lines_and_a_programs_records_are_read(tmp_path):
-    (tmp_path / "a.csv").write_text('id;Question;answer\n1;"Why; so?";007\n')
+    (tmp_path / "a.csv").write_text('id;Question;answer\n;"Why; so?";007\n')
     (problem,) = epoch(opened(tmp_path / "a.csv")[1])
     assert problem.prompt.messages == chat("Why; so?") and problem.columns["answer"] == "007"
+    assert problem.columns["id"] is None
+    (tmp_path / "b.csv").write_text("question,answer\n")
+    with pytest.raises(UserError, match=r"b\.csv is empty"):
+        opened(tmp_path / "*.csv")
 
     (tmp_path / "a.txt").write_text("One\n\nTwo\n")
     found = {p.prompt: p.where[-6:] for p in epoch(opened(tmp_path / "a.txt")[1])}
@@ -142,6 +146,7 @@ def test_tables_lines_and_a_programs_records_are_read(tmp_path):
     ("record", "setting", "message"),
     [
         ({"text": "Ask? SECRET"}, "", r"line 1: found the keys \['text'\].*data.columns.prompt"),
+        ('{"q": "Ask", "a": "SECRET"}', "", r"found the keys \['q', 'a'\]"),
         ({"prompt": " "}, "", '"prompt" is empty'),
         ({"prompt": "\ud800"}, "", "half a UTF-16 pair"),
         ({"prompt": chat("Ask", "SECRET")}, "", "ends with the assistant's turn"),
