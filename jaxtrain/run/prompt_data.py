@@ -6,7 +6,6 @@ from jaxtrain.data.hf_datasets import Catalog, is_iterable
 from jaxtrain.data.prompts.corpus import PromptCorpus, prepare_prompts
 from jaxtrain.data.prompts.lengths import Room
 from jaxtrain.data.resuming import Given, Record, as_recorded
-from jaxtrain.parallel.hosts import together
 from jaxtrain.run.vocab_checks import fit_length, fit_vocabulary, position_limit
 from jaxtrain.training.rl.playing import opening_tokens
 
@@ -26,8 +25,9 @@ def read_prompts(config: Config, record: Record, origin: Record, given: Given) -
             "IterableDataset has no length; give a datasets.Dataset, or a list"
         )
     data = as_recorded(config.data, record) if record else config.data
+    has_environment = bool(config.grpo and config.grpo.environment)
     catalog = Catalog(False, (record or origin).get("data_revisions"), given)
-    return prepare_prompts(data, config.train.objective, _has_environment(config), catalog)
+    return prepare_prompts(data, config.train.objective, has_environment, catalog)
 
 
 def fit_prompts(config: Config, corpus: PromptCorpus) -> tuple[Config, PromptCorpus]:
@@ -44,18 +44,3 @@ def fit_prompts(config: Config, corpus: PromptCorpus) -> tuple[Config, PromptCor
     # The corpus's section has stand-in names for a program's own records.
     data = config.data.model_copy(update={"seq_len": corpus.config.seq_len})
     return fit_vocabulary(fit_length(config, data), corpus), corpus
-
-
-def held_out_prompts(config: Config, record: Record) -> tuple[Config, PromptCorpus]:
-    """The prompts of `data.eval` or, without that, those of a saved run. All processes call it."""
-
-    def read() -> PromptCorpus:
-        if config.data.eval is None:
-            return read_prompts(config, record, {}, None)
-        return prepare_prompts(config.data, config.train.objective, _has_environment(config), None)
-
-    return fit_prompts(config, together(read))
-
-
-def _has_environment(config: Config) -> bool:
-    return bool(config.grpo and config.grpo.environment)

@@ -13,7 +13,7 @@ from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import explain_os_errors
 from jaxtrain.data.cache import hash_of
 from jaxtrain.data.config import DataConfig
-from jaxtrain.data.corpus import Corpus, find_eval_files
+from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.discovery.inputs import Files, find_inputs
 from jaxtrain.data.example_types import Problem
 from jaxtrain.data.hf_datasets import Catalog
@@ -85,7 +85,7 @@ class PromptCorpus(Corpus):
         """A few problems from all over each source, with which to try an environment."""
         return [
             self._problem(each, offset)
-            for each in self.prompts or self.held_out_prompts
+            for each in self.prompts
             for offset in np.unique(np.linspace(0, len(each.rows) - 1, _PROBES).astype(int))
         ]
 
@@ -96,7 +96,7 @@ class PromptCorpus(Corpus):
         held_out = [fitting(each, config, room) for each in self.held_out_prompts]
         weights = [
             Fraction(str(source.weight or len(own.rows)))
-            for source, own in zip(config.sources(), prompts, strict=False)
+            for source, own in zip(config.sources(), prompts, strict=True)
         ]
         shares = [weight / sum(weights) for weight in weights]
         return replace(
@@ -172,12 +172,12 @@ class PromptCorpus(Corpus):
 
 
 def prepare_prompts(
-    config: DataConfig, objective: str, has_environment: bool, catalog: Catalog | None
+    config: DataConfig, objective: str, has_environment: bool, catalog: Catalog
 ) -> PromptCorpus:
-    """The prompts, not yet `fitted`. With no `catalog`, those of `data.eval` alone."""
+    """The prompts, not yet `fitted`."""
     _refuse_keys(config, objective)
     with explain_os_errors("prepare the data", UserError):
-        inputs = find_inputs(config, catalog.find) if catalog else find_eval_files(config)
+        inputs = find_inputs(config, catalog.find)
         tokenizer = load_tokenizer(config)
 
         def read(files: Files) -> PromptSet:
@@ -200,7 +200,7 @@ def prepare_prompts(
         tokenizer=tokenizer,
         config=config,
         file_notes=inputs.notes,
-        revisions=catalog.revisions if catalog else {},
+        revisions=catalog.revisions,
         prompts=prompts,
         held_out_prompts=held_out,
         has_environment=has_environment,

@@ -15,7 +15,6 @@ from jaxtrain.data.config import DataConfig
 from jaxtrain.data.example_types import Conversation
 from jaxtrain.data.given_records import Records
 from jaxtrain.data.tokenization.tokenizer import load_tokenizer
-from jaxtrain.run.prompt_data import held_out_prompts
 from jaxtrain.run.sources import prepare_data
 from tests.support import tiny
 from tests.support.chats import TEMPLATES, chat, segments, under_template, write_records
@@ -193,8 +192,8 @@ def test_no_prompt_is_both_trained_on_and_held_out(tmp_path):
     named = f"data.eval={write_records(tmp_path / 'eval.jsonl', sums(4, 8))}"
     corpus = corpus_of(tmp_path, sums(10), named)
     assert corpus.epoch_size == 8 and len(corpus.held_out_problems) == 4
-    _, alone = held_out_prompts(tiny.config(*GRPO, *FREE, named), {})
-    assert alone.eval_digest == corpus.eval_digest and not alone.epoch_size
+    write_records(tmp_path / "eval.jsonl", sums(5, 8))
+    assert corpus_of(tmp_path, sums(10), named).eval_digest != corpus.eval_digest
 
 
 def test_each_epoch_is_another_shuffle_and_sources_mix_by_weight(tmp_path):
