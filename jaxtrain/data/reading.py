@@ -26,7 +26,7 @@ _READINGS = {
     "kto": Reading("kto", takes_labels=True),
     "distill": Reading("distill", takes_documents=True),
     **dict.fromkeys(("dpo", "orpo", "simpo"), _PAIRS),
-    "reward": _PAIRS._replace(inputs_last_token=True),
+    "reward": Reading("reward", sides=2, inputs_last_token=True),
 }
 
 

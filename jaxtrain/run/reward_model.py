@@ -1,6 +1,7 @@
 """A frozen reward model as an entry of `grpo.rewards`."""
 
 import json
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,6 +22,8 @@ from jaxtrain.parallel.mesh import MeshConfig
 from jaxtrain.run.load_model import SavedModel, open_model
 from jaxtrain.run.reward_scores import RewardScorer, encode_whole
 from jaxtrain.training.rl.reward_config import RewardConfig
+
+log = logging.getLogger(__name__)
 
 _KEYS = (
     *("train.dtype", "model.max_positions", "data.tokenizer", "data.eos_token"),
@@ -65,6 +68,7 @@ class RewardModel:
     """
 
     def __init__(self, entry: RewardConfig, mesh: Mesh, dtype: str) -> None:
+        log.info("Loading the reward model %s", entry.source)
         saved = together(lambda: find_reward_model(entry, dtype))
         config, self._tokenizer = saved.config, together(lambda: load_tokenizer(saved.config.data))
         mesh = _mesh_for(config, mesh)
@@ -73,6 +77,11 @@ class RewardModel:
             module = abstract.model(saved.state(abstract.shapes).weights)
             self._module = cast_matrices(module, config.train.dtype)
         self._scorer = RewardScorer(config, mesh)
+
+    @property
+    def weights(self) -> list[jax.Array]:
+        """The arrays that it keeps on the devices."""
+        return jax.tree.leaves(self._module)
 
     def __call__(
         self, prompts: Sequence[Turns], completions: Sequence[Turns], **columns: object

@@ -38,7 +38,7 @@ def encode_whole(tokenizer: Tokenizer, example: str | Conversation) -> list[int]
             "was trained with in data.chat_template"
         )
     try:
-        _, rendering = tokenizer.chat_for(example).write(example, lambda _: None)
+        _, rendering = tokenizer.chat_for(example).write(example, lambda _: None, adds_end=False)
     except TemplateError as error:
         raise UserError(f"the chat template {error}") from None
     return tokenizer.encode_batch([rendering.text])[0].tolist()

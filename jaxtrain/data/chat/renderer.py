@@ -100,11 +100,16 @@ class Chat:
         return uses_tools(conversation) and self.tool_use.needs_preambles(conversation)
 
     def write(
-        self, conversation: Conversation, note: Callable[[str], None], is_prompt: bool = False
+        self,
+        conversation: Conversation,
+        note: Callable[[str], None],
+        is_prompt: bool = False,
+        adds_end: bool = True,
     ) -> tuple[Conversation, Rendering]:
         """The conversation as it is rendered, and its text. Refuses to lose a field unnoticed.
 
-        With `is_prompt`, the text ends with the generation prompt.
+        With `is_prompt`, the text ends with the generation prompt. With `adds_end`, a last reply
+        that the template ends with no token gets one.
         """
         messages = self._reasoning.gather(self._without_repeated_ends(conversation.messages), note)
         if "system" in self._options.ignore:
@@ -124,7 +129,7 @@ class Chat:
         self._field_check.check(conversation, unescaped(rendering.text), is_prompt, note)
         if not is_prompt and messages[-1]["role"] == "assistant":
             self._reasoning.check_closed(rendering.text)
-            if not self.ends.end_token:
+            if adds_end and not self.ends.end_token:
                 rendering = self._with_end(rendering, messages[-1], note)
         return conversation, rendering
 

@@ -54,7 +54,7 @@ def masked_texts(
             found.append(_plain(side, reading, tokenizer))
             continue
         chat = tokenizer.chat_for(side)
-        written, rendering = chat.write(side, note)
+        written, rendering = chat.write(side, note, adds_end=not reading.inputs_last_token)
         if chat.needs_preambles(side):
             note(TOOLS_NOTE)
         if reading.trains_prompts:

@@ -121,7 +121,8 @@ def test_the_labels_are_in_the_digest_and_decide_the_advice():
 def test_the_pair_objectives_share_a_store_and_a_reward_model_reads_the_last_token():
     path = write_records({"prompt": "q", "chosen": "ab", "rejected": "c"})
     corpora = {name: corpus_of(path, name) for name in ("dpo", "orpo", "simpo", "reward")}
-    assert len({corpus.sources[0].parts[0].store.path for corpus in corpora.values()}) == 1
+    paths = [corpus.sources[0].parts[0].store.path for corpus in corpora.values()]
+    assert paths[0] == paths[1] == paths[2] != paths[3]
     dpo, reward = (corpora[name].train(np.arange(1)) for name in ("dpo", "reward"))
     for side in (0, 1):
         own = dpo.segments == side

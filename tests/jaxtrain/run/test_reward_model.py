@@ -1,19 +1,24 @@
 """A reward model from its training to its uses, with a tokenizer that pads with its EOS."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import jax
+import jinja2
 import numpy as np
 import pytest
 
 import jaxtrain
 from jaxtrain.core.errors import UserError
+from jaxtrain.data.example_types import Conversation
+from jaxtrain.monitor.metrics import ROLLOUTS, read_rows
 from jaxtrain.parallel.mesh import MeshConfig
 from jaxtrain.run.reward_model import RewardModel, reward_model_sizes
+from jaxtrain.run.reward_scores import encode_whole
 from jaxtrain.training.rl.reward_config import RewardConfig
-from tests.support import classifiers, exported, published, tiny
-from tests.support.chats import write_records
+from tests.support import classifiers, exported, published, rollouts, tiny
+from tests.support.chats import chat, under_template, write_records
 from tests.support.vocabulary import write_tokenizer
 
 TEMPLATE = (
@@ -23,10 +28,7 @@ TEMPLATE = (
 PAIRS = [{"prompt": f"{n}+1?", "chosen": f"{n + 1}", "rejected": "no" * n} for n in range(1, 9)]
 PROMPTS = [pair["prompt"] for pair in PAIRS for _ in range(2)]
 REPLIES = [pair[side] for pair in PAIRS for side in ("chosen", "rejected")]
-CHATS = [
-    [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-    for prompt, reply in zip(PROMPTS, REPLIES, strict=True)
-]
+CHATS = [*map(chat, PROMPTS, REPLIES)]
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +81,37 @@ def test_as_a_reward_it_scores_alike_on_any_mesh_and_cuts_nothing(trained):
     stored = sum(x.nbytes for x in published.tensors(trained.folder / "merged").values())
     padding = 4 * 32 * (320 - 272)  # The embedding's.
     assert reward_model_sizes(grpo) == [(stored + padding, 32)]
+
+
+def test_grpo_takes_its_scores_and_the_run_needs_none_of_its_rewards_later(trained, tmp_path):
+    """The policy's tokenizer is `bytes`, and the reward model has another."""
+    shutil.copytree(trained.folder / "adapter", model := tmp_path / "judge")
+    (code := tmp_path / "own.py").write_text("def one(prompts, **_): return [1] * len(prompts)")
+    settings = [*rollouts.run_settings(tmp_path), "train.steps=1", "train.microbatches=1"]
+    settings += ["data.eval=null", "data.eval_fraction=0"]
+    tiny.train([*settings, f"grpo.rewards=[{{model: {model}}}, '{code}:one']"])
+    (row,) = read_rows(tmp_path / "run" / ROLLOUTS)
+    shown = [(group["prompt"], each) for group in row["groups"] for each in group["completions"]]
+    expected = trained.model.score([chat(prompt, each["text"]) for prompt, each in shown])
+    np.testing.assert_allclose([each["reward"] - 1 for _, each in shown], expected, atol=1e-4)
+
+    shutil.rmtree(model)
+    (tmp_path / "prompts.jsonl").unlink()
+    code.write_text("raise SystemExit")
+    jaxtrain.load(tmp_path / "run").save(tmp_path / "policy")
+    assert "lm_head.weight" in published.tensors(tmp_path / "policy")
+
+
+@pytest.mark.parametrize("end", ["</s>{{ '\\n' }}", ""], ids=["a trailer", "no end token"])
+def test_a_side_ends_where_its_template_does(tmp_path, end):
+    template = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}" + end + "{% endfor %}"
+    template += "{{ '<s>assistant:' if add_generation_prompt }}"
+    corpus = under_template(tmp_path, template, PAIRS[0], objective="reward")
+    batch, tokenizer = corpus.train(np.arange(1)), corpus.tokenizer
+    for side, turns in enumerate(CHATS[:2]):
+        ids = batch.tokens[batch.segments == side].tolist()
+        assert tokenizer.decode(ids) == jinja2.Template(template).render(messages=turns)
+        assert encode_whole(tokenizer, Conversation(turns)) == ids
 
 
 def test_neither_kind_of_model_stands_in_for_the_other(trained, command):
