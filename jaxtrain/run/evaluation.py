@@ -4,11 +4,11 @@ import logging
 import math
 from contextlib import suppress
 from itertools import islice
-from typing import Self
+from typing import Self, get_args
 
 import jax
 import optax
-from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, ValidationError, model_validator
 
 from jaxtrain.config import Config
 from jaxtrain.config.backends import with_checked_backends
@@ -115,7 +115,7 @@ def evaluate_model(saved: SavedModel) -> Json:
     batches = load_batches(source, range(count), size, step.batch_sharding)
     results = evaluate(step, saved.state(step.shapes), batches)
     if step.unit == "tokens":
-        perplexity = math.exp(min(results.get("cross_entropy", results["loss"]), 700))
+        perplexity = math.exp(min(results["cross_entropy" if config.distill else "loss"], 700))
         results = {"loss": results["loss"], "perplexity": perplexity, **results}
     return results
 
@@ -180,8 +180,8 @@ def _as_trained(saved: SavedModel) -> Config:
 
 
 def _section(name: str, keys: Json) -> Section:
-    section: Section = TypeAdapter(Config.model_fields[name].annotation).validate_python(keys)
-    return section
+    kind: type[Section] = get_args(Config.model_fields[name].annotation)[0]
+    return kind.model_validate(keys)
 
 
 def _default_objective(name: str, trained: _Trained | None, data: DataConfig) -> str:

@@ -226,7 +226,8 @@ class Encoder:
             for start, end in [(0, len(side.text)), *windows(side, tokenizer)]
         ]
         encoded = iter(tokenizer.encode_batch(texts))
-        ids, labels, needs, locations, undesirable = [], [], [], [], []
+        ids, labels, needs, locations = [], [], [], []
+        undesirable: list[bool] = []
         for location, pending, verdicts in examples:
             # All of an example's texts are taken first, so that a failure leaves none behind.
             count = sum(1 + 2 * len(s.spans or ()) for s in pending if isinstance(s, MaskedText))
