@@ -53,7 +53,7 @@ def with_other_prompts(batch: TextBatch) -> TextBatch:
         jnp.where(is_used, segments[start], segments),
         jnp.where(is_used & (offset >= new - 1), moved(weights), 0),
     )
-    return TextBatch(*(array.reshape(shape) for array in arrays), batch.extras)
+    return TextBatch._make([*(array.reshape(shape) for array in arrays), batch.extras])
 
 
 def _partners(length: jax.Array, digest: jax.Array, is_example: jax.Array) -> jax.Array:
