@@ -22,9 +22,9 @@ class Room(NamedTuple):
     """The tokens that an environment adds to a prompt. No prompt is left out for them."""
 
     def length_for(self, prompt: int) -> int:
-        """A multiple of the attention kernels' block or, for less than one, a power of two."""
-        length = max(prompt + self.opening + self.max_tokens, _SHORTEST)
-        length += -length % min(_BLOCK, 1 << (length - 1).bit_length())
+        """A multiple of 16 to 128: enough for layouts to divide it, with little padding."""
+        length = prompt + self.opening + self.max_tokens
+        length += -length % min(_BLOCK, max(_SHORTEST, (1 << (length - 1).bit_length()) // 8))
         return min(length, self.limit or length)
 
 

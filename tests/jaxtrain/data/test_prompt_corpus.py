@@ -166,10 +166,10 @@ def test_what_would_train_on_something_else_is_refused(tmp_path, record, setting
 
 def test_the_length_holds_every_prompt_with_its_completion(tmp_path):
     records = [*sums(3), {"prompt": "x" * 109}]
-    assert corpus_of(tmp_path, records).config.seq_len == 256
+    assert corpus_of(tmp_path, records).config.seq_len == 160
     assert corpus_of(tmp_path, records, "grpo.max_tokens=19").config.seq_len == 128
     assert corpus_of(tmp_path, records, "model.max_positions=130").config.seq_len == 130
-    with pytest.raises(UserError, match=r"line 4, has 109 tokens. Set data.seq_len=256, or .*=19"):
+    with pytest.raises(UserError, match=r"line 4, has 109 tokens. Set data.seq_len=160, or .*=19"):
         corpus_of(tmp_path, records, "data.seq_len=128")
     with pytest.raises(UserError, match=r"model's 100 positions.* Set data.overlong=drop"):
         corpus_of(tmp_path, records, "model.max_positions=100")
