@@ -17,7 +17,7 @@ from jaxtrain.run.check.bounds import Bounds, Result, roundoff
 from jaxtrain.run.check.report import Report
 from jaxtrain.training import spmd
 from kernels_pallas.attention import api
-from tests.support import bigram, tiny
+from tests.support import bigram, rollouts, tiny
 
 SHARDED = ("train.batch_size=16", "train.microbatches=2", "model.tie_embeddings=false")
 
@@ -125,6 +125,20 @@ def test_every_engine_and_precision_passes(name, settings, tmp_path):
     assert report.passed, str(report)
     assert all(row.size > 0 for row in report.differences["float32"]), "a gradient is hidden"
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("objective", ["grpo", "kto", "orpo", "reward"])
+@pytest.mark.sweep("grpo", "kto", "orpo", "reward")
+def test_an_objective_of_post_training_passes(objective, tmp_path):
+    if objective == "grpo":
+        own = [*rollouts.run_settings(tmp_path), "train.batch_size=4", "grpo.beta=0.1"]
+    else:
+        pairs = tiny.write_chats(tmp_path / "pairs.json", pairs=True)
+        own = [*tiny.run_settings(tmp_path), f"data.train={pairs}", "data.eval=null"]
+        own += [f"train.objective={objective}", "data.seq_len=96"]
+    report = check(tiny.config(*own, "train.microbatches=2", "mesh.tensor=2"))
+    assert report.passed, str(report)
+    assert all(row.size > 0 for row in report.differences["float32"] if row.name != "(loss)")
 
 
 @pytest.mark.parametrize("room", ["too little", "enough"])

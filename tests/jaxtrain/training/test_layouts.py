@@ -9,8 +9,9 @@ import numpy as np
 import optax
 import pytest
 
+import jaxtrain
 from jaxtrain.parallel.offload import is_on_devices
-from tests.support import tiny
+from tests.support import replies, tiny
 
 FACTORS = (
     "mesh.data",
@@ -39,11 +40,26 @@ DORA = ("lora={rank: 3, targets: [embedding, k, out, up, output], ranks: {up: 2}
 DORA += ("lora.dora=true", "lora.rslora=true", "lora.dropout=0.2", "lora.alpha=2")
 DORA += ("lora.tokens=[36, 4]",)
 DPO = ("train.objective=dpo", "train.freeze=blocks.1", "dpo.beta=0.5")
+SMOOTHED, IPO = (*DPO, "dpo.label_smoothing=0.1"), (*DPO, "dpo.loss_type=ipo")
+KTO = ("train.objective=kto", "kto={beta: 0.5, undesirable_weight: 1.5}")
+ORPO = (*TIED, "train.objective=orpo", "orpo.beta=0.5")
+SIMPO = ("train.objective=simpo",)
+REWARD = ("train.objective=reward", "reward.center_rewards_coefficient=0.1")
+GRPO = ("train.objective=grpo", "train.batch_size=4", "model.dropout=0")
+GRPO += (
+    "grpo={rewards: [exact_match], group_size: 2, max_tokens: 8, beta: 0.1, temperature: 0.8}",
+)
+GSPO = (*GRPO, "grpo.ratio=sequence")
+DISTILL = ("train.objective=distill", "distill.teacher=unread")
+DISTILL += ("distill.beta=0.5", "distill.temperature=2", "distill.cross_entropy=0.5")
+TEACHER = ("model.family=gemma2", "model.dim=48", "model.layers=3", "model.vocab_size=41")
+TEACHER += ("model.window=5", "model.logit_cap=3")
 RING, ULYSSES, GATHER = (f"mesh.context_strategy={s}" for s in ("ring", "ulysses", "all_gather"))
 CHUNKS = "train.chunk_tokens=3"
 # A case may go on with the devices along `expert`, options, and the devices along `context`.
 EDGES = {
-    "fsdp over every device": ((1, 8, 1, 1, "none", "false"), ()),
+    "fsdp over every device, simpo": ((1, 8, 1, 1, "none", "false"), SIMPO),
+    "8 uneven rollouts as 4 x 2": ((1, 2, 2, 4, "full", "true"), GRPO),
     "more shards than key heads, tied": ((1, 2, 4, 1, "none", "false"), TIED),
     "biases, learned positions and every dropout": ((2, 2, 2, 2, "selective", "true"), GPT2),
     "lora on the head too": ((1, 2, 4, 2, "selective", "true"), LORA),
@@ -128,7 +144,7 @@ PIPELINES |= {
     "stages with dora": ((1, 1, 1, 2, "none", "false"), DORA, 1, (SPLIT,), 2, 2),
     "stages with lora": ((1, 2, 1, 2, "none", "false"), LORA, 1, (SPLIT,), 1, 2),
     "stages with tied rows, packed": ((1, 2, 2, 2, "none", "false"), ROWS, 1, (), 1, 2),
-    "stages with dpo": ((2, 1, 1, 2, "streamed", "false"), DPO, 1, (CHUNKS,), 1, 2),
+    "stages with dpo": ((2, 1, 1, 2, "streamed", "false"), SMOOTHED, 1, (CHUNKS,), 1, 2),
     "stages with a bias": ((1, 1, 1, 2, "none", "false"), DEEPSEEK, 2, (SPLIT,), 1, 2),
 }
 SMOKE = {"two stages, tied, with data": ((2, 1, 1, 2, "none", "false"), TIED, 1, (SPLIT,), 1, 2)}
@@ -138,13 +154,13 @@ AWAY, OFFLOAD = "memory.offload_activations=true", "memory.offload_optimizer="
 SMOKE["from disk, tied"] = ((1, 2, 1, 2, "none", "false"), TIED, 1, (DISK,))
 PLACED = {
     "zero 1": ((4, 1, 1, 1, "none", "true"), (), 1, (ZERO[1],)),
-    "zero 2, activations away": ((2, 2, 1, 2, "full", "true"), (), 1, (ZERO[2], AWAY)),
+    "zero 2, activations away, kto": ((2, 2, 1, 2, "full", "true"), KTO, 1, (ZERO[2], AWAY)),
     "zero 3, experts": ((2, 1, 1, 1, "none", "false"), MIXTRAL, 2, (ZERO[3],)),
-    "zero 1 in stages": ((2, 1, 1, 2, "full", "false"), TIED, 1, (ZERO[1], AWAY), 1, 2),
+    "zero 1 in stages, reward": ((2, 1, 1, 2, "full", "false"), REWARD, 1, (ZERO[1], AWAY), 1, 2),
     "the optimizer away": ((1, 1, 1, 1, "selective", "false"), (), 1, (AWAY, OFFLOAD + "1")),
-    "half of it away": ((2, 1, 2, 2, "none", "true"), TIED, 1, (ZERO[1], OFFLOAD + "0.5")),
-    "from the host, zero 3": ((2, 1, 2, 2, "full", "true"), (), 1, (HOST, ZERO[3], AWAY)),
-    "from the host, dpo": ((1, 1, 1, 2, "none", "false"), DPO, 1, (HOST,)),
+    "half of it away, orpo": ((2, 1, 2, 2, "none", "true"), ORPO, 1, (ZERO[1], OFFLOAD + "0.5")),
+    "from the host, distill": ((2, 1, 2, 2, "full", "true"), DISTILL, 1, (HOST, ZERO[3], AWAY)),
+    "from the host, ipo": ((1, 1, 1, 2, "none", "false"), IPO, 1, (HOST,)),
     "from disk, lora": ((1, 1, 1, 1, "selective", "true"), LORA, 1, (DISK,)),
     "from disk, with a bias": ((1, 1, 1, 2, "none", "true"), DEEPSEEK, 2, (DISK,)),
 }
@@ -207,7 +223,23 @@ MORE_OF_THOSE = {
     "the queries' gain": ((1, 1, 2, 1, "streamed", "true"), MINISTRAL, 1, (ULYSSES, CHUNKS), 2),
     "both soft caps, ring": ((1, 1, 2, 1, "full", "false"), CAPS, 1, (RING,), 2),
 }
+SPARSE_GRPO, SPARSE_DISTILL = (*MIXTRAL, *GRPO), (*MIXTRAL, *DISTILL)
+OBJECTIVES = {
+    "grpo, ring, stages": ((1, 2, 1, 4, "streamed", "false"), GRPO, 1, (RING, CHUNKS), 2, 2),
+    "grpo, experts": ((1, 1, 2, 4, "none", "false"), SPARSE_GRPO, 2),
+    "gspo, ulysses": ((2, 1, 1, 4, "selective", "true"), GSPO, 1, (ULYSSES, ZERO[3]), 2),
+    "distill, every axis": ((2, 2, 2, 2, "full", "true"), DISTILL, 1, (OFFLOAD + "1",)),
+    "distill, ring, stages": ((1, 2, 1, 2, "streamed", "true"), DISTILL, 1, (RING, SPLIT), 2, 2),
+    "distill, experts": ((1, 2, 2, 1, "none", "false"), SPARSE_DISTILL, 2),
+    "kto, ring, stages": ((2, 1, 1, 2, "none", "false"), KTO, 1, (RING, SPLIT), 2, 2),
+    "kto, disk": ((1, 1, 2, 4, "none", "false"), KTO, 1, (DISK,)),
+    "orpo, stages": ((1, 2, 1, 2, "full", "false"), ORPO, 1, (SPLIT,), 2, 2),
+    "simpo, ring": ((1, 1, 2, 2, "streamed", "true"), SIMPO, 1, (RING, CHUNKS), 4),
+    "reward, ring": ((1, 2, 2, 2, "streamed", "true"), REWARD, 1, (RING, CHUNKS), 2),
+    "reward, host": ((1, 2, 1, 2, "none", "false"), REWARD, 1, (HOST,)),
+}
 EVERY_AXIS = ((1, 2, 2, 2, "full", "true"), DEEP_MIXTRAL, 2, (SPLIT,), 2, 2)
+FOR_SWEEP = MORE_OF_THOSE | OBJECTIVES
 # Without these, every model, schedule and setting is still in some case.
 REPEATS = (
     *("biases, learned positions and every dropout", "dpo, with a frozen layer"),
@@ -219,12 +251,25 @@ REPEATS = (
     *(f"{each}, context and experts" for each in SCHEDULES),  # See `EVERY_AXIS`.
 )
 TERMS = ("loss", "z_loss", "balance_loss", "router_z_loss", "dropped_tokens", "max_load")
-TERMS += ("mtp_loss",)
+TERMS += ("mtp_loss", "kl", "divergence", "cross_entropy")
 
 RECORDER = optax.GradientTransformation(
     lambda params: jax.tree.map(jax.numpy.zeros_like, params), lambda grads, *_: (grads, grads)
 )
 """Keeps the gradients that it passes on. Asking `Step.gradients` would compile everything again."""
+
+
+def batches_for(model, objective):
+    if objective == "grpo":
+        return [replies.rollouts()] * 20
+    if objective == "kto":  # Unless most replies are desirable, the reference point stays at 0.
+        text = replies.batch()
+        is_desirable = (np.arange(8)[:, None] > 0) & (text.segments > 0)
+        return [text._replace(segments=text.segments + is_desirable * text.segments)] * 20
+    if objective in ("orpo", "simpo", "reward") or model in (SMOOTHED, IPO):
+        return [replies.batch()] * 20
+    is_slow_to_learn = model in (DPO, LORA, DORA, ROWS, ADAPTED) or objective == "distill"
+    return [tiny.batch(0 if is_slow_to_learn else seed) for seed in range(20)]
 
 
 def train(layout, model, experts=1, options=(), context=1, ranks=1):
@@ -234,11 +279,11 @@ def train(layout, model, experts=1, options=(), context=1, ranks=1):
     settings += options
     devices = math.prod(layout[:3]) * experts * context * ranks
     optimizer = optax.chain(RECORDER, tiny.config().optimizer.build())
-    step = tiny.step("model.dropout=0.1", *model, *settings, devices=devices, optimizer=optimizer)
-    seeds = (
-        [0] * 20 if model in (DPO, LORA, DORA, ROWS, ADAPTED) else range(20)
-    )  # These learn too slowly otherwise.
-    batches = [jax.device_put(tiny.batch(seed), step.batch_sharding) for seed in seeds]
+    config = tiny.config("model.dropout=0.1", *model, *settings)
+    config = config.with_teacher(tiny.config(*TEACHER)) if config.distill else config
+    mesh = config.build_mesh(jax.devices()[:devices])
+    step = jaxtrain.build_step(config, mesh, optimizer=optimizer)
+    batches = jax.device_put(batches_for(model, config.train.objective), step.batch_sharding)
     state = step.init()
     weights = jax.tree.map(np.array, state.params)
     # An adapter's first factor has no gradient while its second is 0.
@@ -287,11 +332,11 @@ def test_the_layouts_cover_every_pair_of_settings():
     ]
     + [
         pytest.param(case, id=name, marks=pytest.mark.slow)
-        for cases in (EDGES, SPARSE, LONG, PIPELINES, PLACED, KINDS_OF_LAYER, MORE_OF_THOSE)
+        for cases in (EDGES, SPARSE, LONG, PIPELINES, PLACED, KINDS_OF_LAYER, FOR_SWEEP)
         for name, case in cases.items()
     ],
 )
-@pytest.mark.sweep(*REPEATS, *MORE_OF_THOSE)
+@pytest.mark.sweep(*REPEATS, *FOR_SWEEP)
 def test_a_layout_gives_one_devices_weights_gradients_and_losses(case):
     weights, grads, losses = train(*case)
     expected_weights, expected_grads, expected_losses = one_device(case[1])
@@ -302,6 +347,7 @@ def test_a_layout_gives_one_devices_weights_gradients_and_losses(case):
     errors = tiny.relative_errors(grads, expected_grads)
     assert all(error < 1e-5 for error in errors.values()), errors
     np.testing.assert_allclose(losses, expected_losses, rtol=0, atol=1e-4)
+    assert case[1] != KTO or losses[-1][1] > 0.1, "the pre-pass has no effect"
     assert losses[-1][0] < max(losses[0][0] - 1, losses[0][0] / 2)
 
 

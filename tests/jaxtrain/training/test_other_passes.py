@@ -5,6 +5,7 @@ from functools import cache
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxtrain
@@ -101,6 +102,42 @@ def test_an_engine_gives_the_teacher_the_prepass_and_the_scores_of_the_whole_bat
     found = step.score(state, batch)
     assert found.sharding.is_equivalent_to(step.batch_sharding, 2)
     np.testing.assert_allclose(np.asarray(found)[is_real], np.asarray(scores)[is_real], atol=1e-5)
+
+
+EXPERTS = ("model.experts=4", "model.expert_dim=16")
+TEACHERS = {
+    "delta net, experts and mtp": ("model.family=qwen3_5_moe", *EXPERTS, "model.mtp_layers=1"),
+    "shared keys": (
+        *("model.family=gemma4", "model.layers=4", "model.window=3", "model.full_layers=[1, 3]"),
+        *("model.shared_kv_layers=2", "model.layer_embedding_dim=8", "model.norm_eps=0.1"),
+    ),
+    "learned positions, packed": (
+        *("model.family=gpt2", "model.kv_heads=null", "lora.rank=2", "precision.frozen=int8"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TEACHERS)
+@pytest.mark.sweep(*TEACHERS)
+@pytest.mark.slow
+def test_a_teacher_of_another_kind_goes_through_the_students_stages(name):
+    layout = ("mesh.pipeline=2", "mesh.expert=2", "train.microbatches=2")
+    step = build(*layout, devices=4, teacher=TEACHERS[name])
+    state, batch = step.init(), tiny.batch()
+    sums, _ = step.evaluate(state, jax.device_put(batch, step.batch_sharding))
+
+    @jax.jit
+    def expected(state):
+        own, taught = (
+            optax.softmax_cross_entropy_with_integer_labels(model(batch), batch.targets)
+            for model in (
+                step.abstract.model(state.weights),
+                step.abstract.teacher.model(state.teacher),
+            )
+        )
+        return jnp.sum((own - taught) ** 2 * batch.weights)
+
+    np.testing.assert_allclose(sums["loss"], expected(jax.device_get(state)), rtol=1e-4)
 
 
 def test_only_the_microbatches_that_have_a_needed_example_are_run():
