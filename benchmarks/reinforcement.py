@@ -1,7 +1,7 @@
 """Whether GRPO learns: a tiny model to reverse digits, and SmolLM2 to answer word problems.
 
 `reverse` stops fine-tuning as soon as 15% of the answers are right, and leaves the rest to a
-reward for each right digit. Its control has the same rewards, shuffled within each batch.
+reward of 1 for an exact answer. Its control has the same rewards, shuffled within each batch.
 `kernels` is for a GPU, and needs no download: a random model is rewarded for writing letters.
 """
 
@@ -12,7 +12,6 @@ import statistics
 import sys
 import tempfile
 import time
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,7 +26,7 @@ Records = list[dict[str, str]]
 
 _FIRST_ACCURACY = 0.15
 _TUNING = {
-    "model": {"family": "llama", "layers": 2, "dim": 64, "heads": 4},
+    "model": {"family": "gpt2", "layers": 2, "dim": 64, "heads": 4, "mlp_dim": 64},
     "data": {"tokenizer": "bytes", "seq_len": 16, "pack": False, "eval_fraction": 0},
     "train": {"objective": "sft", "steps": 300, "batch_size": 32},
     "optimizer": {"lr": 1e-3},
@@ -37,13 +36,14 @@ _TUNING = {
 }
 _REVERSING = {
     "data": {"eval_fraction": 0},
-    "train": {"objective": "grpo", "steps": 500, "batch_size": 16},
+    "train": {"objective": "grpo", "steps": 600, "batch_size": 16},
     "grpo": {"max_tokens": 8},
     "optimizer": {"lr": 3e-4, "weight_decay": 0},
     "schedule": {"name": "cosine", "warmup_steps": 20},
     "checkpoint": {"every": None},
     "log": {"every": 100},
 }
+_REWARDS = {"exact": "exact_match", "shuffled": "benchmarks.reinforcement:shuffled"}
 _KERNELS = (
     "model={layers: 4, dim: 1024, heads: 8, kv_heads: 2, mlp_dim: 2816}",
     *("data.tokenizer=bytes", "data.seq_len=512", "train.steps=30", "train.microbatches=2"),
@@ -82,14 +82,8 @@ def word_problems() -> Records:
     return random.Random(0).sample(problems, len(problems))
 
 
-def right_digits(completions: list[str], answer: list[str], **_: Any) -> list[float]:
-    """The share of places at which a completion has the answer's digit, over the longer one."""
-    pairs = zip(completions, answer, strict=True)
-    return [statistics.mean(a == b for a, b in zip_longest(*pair)) for pair in pairs]
-
-
-def shuffled_reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
-    rewards = right_digits(completions, answer)
+def shuffled(completions: list[str], answer: list[str], **_: Any) -> list[float]:
+    rewards = [float(given == right) for given, right in zip(completions, answer, strict=True)]
     return random.Random("".join(completions)).sample(rewards, len(rewards))
 
 
@@ -132,9 +126,9 @@ def reverse(seed: int, overrides: list[str], has_control: bool, folder: Path) ->
     tuned = jaxtrain.train(_TUNING, settings("sft", f"train.steps={steps}"), file).model
     tuned.save(folder / "tuned")
     report(seed=seed, sft_steps=steps, accuracy=greedy_accuracy(tuned, [*held_out]))
-    for name in ("right_digits", "shuffled_reward")[: 1 + has_control]:
-        reward = f"grpo.rewards=[benchmarks.reinforcement:{name}]"
-        given = settings(name, f"model.pretrained={folder / 'tuned'}", reward, *overrides)
+    for name, reward in [*_REWARDS.items()][: 1 + has_control]:
+        start = f"model.pretrained={folder / 'tuned'}"
+        given = settings(name, start, f"grpo.rewards=[{reward}]", *overrides)
         started = time.monotonic()
         result = jaxtrain.train(_REVERSING, given, problems)
         seconds, accuracy = time.monotonic() - started, greedy_accuracy(result.model, [*held_out])
