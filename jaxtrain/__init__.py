@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from jaxtrain.training.objectives.contrastive import contrastive_losses as contrastive_losses
     from jaxtrain.training.objectives.functions import Joint as Joint
     from jaxtrain.training.objectives.functions import Mean as Mean
+    from jaxtrain.training.rl.environment import Environment as Environment
     from jaxtrain.training.state import TrainState as TrainState
     from jaxtrain.training.step import Step as Step
 
@@ -74,6 +75,7 @@ _NAMES = {
     "training.loop": ("Hook", "fit"),
     "training.objectives.contrastive": ("contrastive_losses",),
     "training.objectives.functions": ("Joint", "Mean"),
+    "training.rl.environment": ("Environment",),
     "training.state": ("TrainState",),
     "training.step": ("Step",),
 }

@@ -16,7 +16,7 @@ SECTIONS = {
         "train": "",
         "TrainResult": "model metrics folder config summary sample",
         "load": "",
-        "LoadedModel": "logits generate evaluate save module tokenizer config mesh",
+        "LoadedModel": "logits generate score evaluate save module tokenizer config mesh",
         "Completion": "text ids logprobs finish_reason error",
     },
     "Setting up a run": {
@@ -32,7 +32,7 @@ SECTIONS = {
     },
     "The step and the loop": {
         "build_step": "",
-        "Step": "__call__ evaluate gradients model",
+        "Step": "__call__ evaluate gradients score model",
         "fit": "",
         "check": "",
         "Hook": "wrap start record is_due visit close",
@@ -47,9 +47,11 @@ SECTIONS = {
         "Mean": "",
         "Joint": "",
         "contrastive_losses": "",
-        "Objective": "minimised frozen_models zero_at_start unit prepare denominators sums score",
+        "Objective": "minimised frozen_models zero_at_start unit prepass skips_padding prepare "
+        "denominators sums score",
         "TokenObjective": "",
     },
+    "Reinforcement learning": {"Environment": "reset step"},
     "Sweeps": {"sweep": "", "SweepResult": "rows metric report"},
     "Errors": {"exit_on_error": "", "UserError": "exit_code", "RunError": "exit_code"},
 }

@@ -129,6 +129,7 @@ SMALL = "model={layers: 2, dim: 32, heads: 8, mlp_dim: 64}"
 SMALLER = {
     r"^jaxtrain train llama3.*mesh\.pipeline=4": "model.layers=4",
     r"^jaxtrain (train tiny-moe|.*recipes/.*quickstart|.*quickstart.*recipes/)": "model.layers=1",
+    r"^jaxtrain train smollm2-grpo": "grpo.max_tokens=4",
     r"^python recipes/classify\.py classify ": "'model.widths=[8]' train.batch_size=8",
     r"^python recipes/(contrastive|diffusion)": "model.layers=1 train.batch_size=8",
 }
@@ -180,6 +181,9 @@ def users_files(tmp_path_factory):
     for name in ("corpus.txt", "valid.txt", "test.txt", "input.txt", "corpus/a.txt"):
         (folder / name).write_text(f"The cat sat on {name}. " * 500)
     tiny.write_chats(folder / "chats.jsonl", count=120)
+    tiny.write_chats(folder / "pairs.jsonl", count=120, pairs=True)
+    sums = (f'{{"question": "What is {n}+2?", "answer": "{n + 2}"}}\n' for n in range(40))
+    (folder / "sums.jsonl").write_text("".join(sums))
     own.write_images(folder / "images")
     vocabulary.write_tokenizer(folder)
     shutil.copytree(ROOT / "recipes", folder / "recipes")

@@ -11,6 +11,8 @@ import jaxtrain
 from tests.support import tiny
 
 SIGNATURES = """
+Environment.reset(self, **columns)
+Environment.step(self, message)
 Hook.close(self)
 Hook.is_due(self, step)
 Hook.record(self, row)
@@ -25,6 +27,7 @@ top_p=None, min_p=None, repetition_penalty=1.0, stop=(), seed=0, adapter=None, b
 stream=False)
 LoadedModel.logits(self, ids)
 LoadedModel.save(self, folder, *, dtype=None, adapter=False)
+LoadedModel.score(self, texts)
 Mean(loss, weights=None)
 Model.context(self, batch, keys, execution)
 Model.embed(self, batch, context)
@@ -53,6 +56,7 @@ Step.__call__(self, state, batch)
 Step.evaluate(self, state, batch)
 Step.gradients(self, state, batch)
 Step.model(self, state)
+Step.score(self, state, batch)
 Stream.load_state_dict(self, state, /)
 Stream.state_dict(self)
 Stream.take(self, count, /)
@@ -76,7 +80,14 @@ ATTRIBUTES = {
     "LoadedModel": ("module", "tokenizer", "config", "mesh"),
     "TrainResult": ("model", "metrics", "folder", "config", "summary", "sample"),
     "Config": ("run", "model", "data", "train", "optimizer", "eval"),
-    "Objective": ("minimised", "frozen_models", "zero_at_start", "unit"),
+    "Objective": (
+        "minimised",
+        "frozen_models",
+        "zero_at_start",
+        "unit",
+        "prepass",
+        "skips_padding",
+    ),
     "Run": ("config", "mesh", "progress", "data", "folder"),
     "RunError": ("exit_code",),
     "SweepResult": ("rows", "metric", "report"),

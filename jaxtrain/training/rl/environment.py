@@ -15,6 +15,18 @@ class Environment(Protocol):
 
     It may also have `tools`, a list of JSON schemas that is read after `reset`, and `close()`.
     Any of its methods may be `async`.
+
+    Example:
+      >>> class Echo:
+      ...     def reset(self, word, **columns):
+      ...         self.word = word
+      ...         return f"Say {word}."
+      ...
+      ...     def step(self, message):
+      ...         is_right = message["content"] == self.word
+      ...         return "Try again.", float(is_right), is_right
+      >>> Echo().reset(word="yes")
+      'Say yes.'
     """
 
     def reset(self, **columns: Any) -> Observation:

@@ -15,16 +15,19 @@ from jax.sharding import PartitionSpec as P
 
 import jaxtrain
 from benchmarks import fits
-from benchmarks.absent_h100 import compile_programs, compile_step, h100s
+from benchmarks.absent_h100 import compile_programs, compile_step, h100s, sampling_peak
 from benchmarks.audit import audit
 from benchmarks.fits import GIB
 from benchmarks.overlap import simulate
 from jaxtrain.parallel.mesh import MeshConfig
 from jaxtrain.parallel.token_dispatch import MoeConfig
+from jaxtrain.planner.choice import Choice
 from jaxtrain.planner.cluster import load_cluster
 from jaxtrain.planner.compile_only import UNPOLISHED
 from jaxtrain.planner.dry_run import device_peak
 from jaxtrain.planner.hlo import Program
+from jaxtrain.planner.search import Search
+from jaxtrain.planner.workload import Workload
 from jaxtrain.training.exchange_check import trial_program
 
 pytestmark = [pytest.mark.h100, pytest.mark.usefixtures("really_compile")]
@@ -265,6 +268,15 @@ def test_dpo_with_lora_and_windows_compiles_with_our_kernel_and_no_whole_logits(
     assert_no_involuntary_remat(capfd)
     logits = 4 * 262144 * config.train.batch_size * config.data.seq_len / 8
     assert compiled.memory_analysis().peak_memory_in_bytes < 0.75 * logits
+
+
+def test_grpo_compiles_its_step_and_its_sampler_within_the_estimate(capfd):
+    config = fits.FITS["8b-grpo"].load("model.layers=1", "model.vocab_size=8192")
+    hlo = compile_step(config, gpus=8).as_text()
+    assert "flash_attention_dkv" in hlo and audit(Program(hlo)).float32_matmuls == 0
+    estimate = Search(Workload(config), load_cluster("h100"), 8).estimate(Choice.of(config, 8))
+    assert sampling_peak(config, 8) == pytest.approx(sum(estimate.sampling.values()), rel=0.15)
+    assert_no_involuntary_remat(capfd)
 
 
 @pytest.mark.skipif(jax.__version_info__[:2] != (0, 11), reason="others need a GPU for cuDNN")
