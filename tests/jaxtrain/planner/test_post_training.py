@@ -47,7 +47,14 @@ def test_a_plan_of_grpo_has_the_kv_cache_of_its_sequences(succeed):
 )
 def test_the_samplers_estimate_is_what_the_engine_takes(model, monkeypatch):
     monkeypatch.setattr("jaxtrain.models.generation.geometry.ON_CPU", ON_ACCELERATOR)
-    sizes = ("model.layers=2", "model.dim=256", "data.seq_len=512", "train.dtype=bfloat16")
+    sizes = (
+        "model.layers=2",
+        "model.dim=256",
+        "model.heads=4",
+        "model.vocab_size=256",
+        "data.seq_len=512",
+        "train.dtype=bfloat16",
+    )
     config = tiny.config(*GRPO, *model, *sizes, "train.batch_size=16")
     mesh = config.build_mesh(jax.devices())
     engine = rollout_engine(build_abstract_state(config, mesh).model(), mesh, config, 2**36)
