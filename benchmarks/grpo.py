@@ -30,7 +30,8 @@ def main() -> int:
     parser.add_argument("--peer-options", default="{}", help="more for GRPOConfig, as JSON")
     args = parser.parse_intermixed_args()
 
-    os.environ.pop("LD_PRELOAD", None)  # Each side has the allocator that its users get.
+    for name in ("LD_PRELOAD", "OMP_NUM_THREADS"):  # Each side runs as it does for its users.
+        os.environ.pop(name, None)
     with tempfile.TemporaryDirectory() as folder:
         sizes = (args.prompts, args.max_tokens, args.microbatch)
         settings = json.dumps(Settings(args.model, *sizes, folder)._asdict())

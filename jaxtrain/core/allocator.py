@@ -53,7 +53,22 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-def release_free_memory() -> None:
-    """Returns glibc's free heap pages to the system, after large host arrays are freed."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+def release_free_memory(least: int = 0) -> None:
+    """Returns glibc's free heap pages to the system, if they come to at least so many bytes."""
+    libc = ctypes.CDLL(None)
+    if least and (statistics := getattr(libc, "mallinfo2", None)):
+        statistics.restype = _Mallinfo
+        if statistics().free < least:
+            return
+    if trim := getattr(libc, "malloc_trim", None):
         trim(0)
+
+
+class _Mallinfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`, whose ninth field counts the free bytes."""
+
+    _fields_ = (
+        ("before", ctypes.c_size_t * 8),
+        ("free", ctypes.c_size_t),
+        ("after", ctypes.c_size_t),
+    )

@@ -6,7 +6,10 @@ from functools import cache
 import jax
 
 from jaxtrain.core.activity import COMPILING, activity
+from jaxtrain.core.allocator import release_free_memory
 
+_LONG_SECONDS = 2.0
+"""A longer compilation leaves hundreds of MB, which would add to the program's first peak."""
 _STAGES = {
     f"/jax/core/compile/{stage}_duration"
     for stage in ("jaxpr_trace", "jaxpr_to_mlir_module", "backend_compile")
@@ -26,6 +29,8 @@ def track_compilation() -> None:
 
     def ended(event: str, duration_secs: float, **metadata: object) -> None:
         if is_compilation(event) and activity.task == COMPILING:
+            if duration_secs > _LONG_SECONDS:
+                release_free_memory()
             activity.leave()
 
     jax.monitoring.register_scalar_listener(began)

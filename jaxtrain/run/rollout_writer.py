@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jaxtrain.config import Config
 from jaxtrain.config.backends import paged_attention_backend
 from jaxtrain.config.sampler import rollout_engine
+from jaxtrain.core.allocator import release_free_memory
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.generation.engine import Engine
@@ -19,6 +20,9 @@ from jaxtrain.parallel.offload import fullest_device_bytes
 from jaxtrain.planner.present import device_limit, host_memory
 from jaxtrain.run.text_generation import Writer
 from jaxtrain.training.state import TrainState
+
+_WORTH_RELEASING = 2**30
+"""In bytes. Memory that is handed back costs page faults in the next step."""
 
 
 class RolloutWriter(Writer):
@@ -41,6 +45,12 @@ class RolloutWriter(Writer):
     ) -> None:
         super().__init__(module, mesh, config, tokenizer, stop_ids)
         self._held = fullest_device_bytes(shapes)
+
+    def release(self) -> None:
+        super().release()
+        # On a CPU, sampling has cut up the memory that the last step freed. The next step's one
+        # large buffer would not fit there, and the process would come to hold both.
+        release_free_memory(least=_WORTH_RELEASING)
 
     def _build_engine(self, module: nnx.Module) -> Engine | UncachedEngine:
         mesh, config = self._mesh, self._config
