@@ -1,6 +1,8 @@
 """The memory and the time of sampling a step's rollouts, estimated by the engine's own rules."""
 
 import math
+from collections import defaultdict
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -8,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxtrain.config import Config
 from jaxtrain.models.generation.engine import CACHE_SHARE
-from jaxtrain.models.generation.geometry import ON_ACCELERATOR, ON_CPU
+from jaxtrain.models.generation.geometry import ON_ACCELERATOR, ON_CPU, round_up
 from jaxtrain.planner.choice import Choice, Grid
 from jaxtrain.planner.cluster import Gpu
 from jaxtrain.planner.hardware import LAUNCH_SECONDS, MATMUL, Hardware
@@ -46,13 +48,16 @@ class Sampling:
     def __init__(self, work: Workload, machine: Hardware, gpu: Gpu) -> None:
         self._work, self._machine, self._room = work, machine, gpu.usable_bytes
         self._geometry = ON_CPU if gpu.target.platform == "cpu" else ON_ACCELERATOR
-        self._sequence_bytes = cache(self._sequence_bytes_on)
+        self._pages = cache(self._page_bytes)
 
     def bytes(self, choice: Choice, state: float) -> Bytes:
         """What it adds to a device on which the state takes so many bytes."""
         sizes = self._sizes(choice, state)
-        cache = (sizes.slots + 1) * sizes.sequence
-        return {"sampler's weights": sizes.weights, "KV cache": cache}
+        geometry, pages = replace(self._geometry, slots=sizes.slots), self._pages(choice.grid)
+        tokens = (sizes.slots + 1) * round_up(self._work.config.data.seq_len, geometry.page_size)
+        wanted = sum(pages[reach] * n for reach, n in geometry.pool_sizes(pages, tokens).items())
+        left = max(CACHE_SHARE * (self._room - state - sizes.weights), 2 * sizes.sequence)
+        return {"sampler's weights": sizes.weights, "KV cache": min(wanted, left)}
 
     def seconds(self, choice: Choice, state: float) -> float:
         """Its share of a step, if every completion is as long as it may be."""
@@ -77,25 +82,23 @@ class Sampling:
     def _sizes(self, choice: Choice, state: float) -> _Sizes:
         work, grid, train = self._work, choice.grid, self._work.config.train
         room, parts = self._room - state, {"first": 1, "layer": work.layers, "last": 1}
-        split = grid._replace(pipeline=1)
-
-        def cast(on: Grid) -> float:
-            return sum(count * work.share(part, on).cast for part, count in parts.items())
-
-        gathered = cast(Grid(expert=grid.expert, tensor=grid.tensor))
-        weights = gathered if 2 * gathered <= room else cast(split)
+        shares = [(work.share(part, grid), count) for part, count in parts.items()]
+        split = sum(count * share.cast for share, count in shares)
+        gathered = sum(n * s.cast * s.whole_matrices / s.matrices for s, n in shares if s.matrices)
+        weights = gathered if 2 * gathered <= room else split
         replicas = grid.shards("rows") * (grid.pipeline if weights == gathered else 1)
         waiting = math.ceil(train.batch_size / replicas) * train.sequences // train.batch_size
-        sequence = self._sequence_bytes(grid)
+        pages, length = self._pages(grid).items(), work.config.data.seq_len
+        sequence = sum(size * self._geometry.pages_of(reach, length) for reach, size in pages)
         fitting = int(CACHE_SHARE * (room - weights) / sequence) - 1
         slots = max(1, min(self._geometry.slots, waiting, fitting))
         return _Sizes(weights, gathered, slots, sequence, waiting)
 
-    def _sequence_bytes_on(self, grid: Grid) -> float:
-        geometry, length, total = self._geometry, self._work.config.data.seq_len, 0.0
-        for reach, page in self._work.cache_pages(geometry.page_size):
+    def _page_bytes(self, grid: Grid) -> dict[int, float]:
+        """The bytes on a device of one page of each reach, in all its layers."""
+        sizes = defaultdict[int, float](float)
+        for reach, page in self._work.cache_pages(self._geometry.page_size):
             axes = zip(page.shape, page.names, strict=False)
-            shards = (math.gcd(size, grid.shards(name)) for size, name in axes)
-            size = math.prod(page.shape) * jnp.dtype(page.dtype).itemsize / math.prod(shards)
-            total += size * geometry.pages_of(reach, length)
-        return total
+            shards = math.prod(math.gcd(size, grid.shards(name)) for size, name in axes)
+            sizes[reach] += math.prod(page.shape) * jnp.dtype(page.dtype).itemsize / shards
+        return sizes

@@ -59,7 +59,7 @@ def test_the_samplers_estimate_is_what_the_engine_takes(model, monkeypatch):
     mesh = config.build_mesh(jax.devices())
     engine = rollout_engine(build_abstract_state(config, mesh).model(), mesh, config, 2**36)
     found = estimate(config).sampling
-    assert found["KV cache"] == pytest.approx(engine.cache_bytes, rel=0.15)
+    assert found["KV cache"] == engine.cache_bytes
     assert found["sampler's weights"] == pytest.approx(engine.weight_bytes, rel=0.05)
 
 
