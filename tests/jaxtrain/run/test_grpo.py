@@ -196,7 +196,7 @@ def test_the_trainer_agrees_with_the_sampler_on_every_family(name, tmp_path):
     model = {"family": name, "layers": 2, "dim": 32, "heads": 4, "init_std": 0.1}
     fields = FAMILIES[NAMES.index(name)].model_fields
     model |= {"experts": 4, "top_k": 2, "expert_dim": 16} if "experts" in fields else {}
-    model |= {"pattern": ["mamba2", "gla"]} if name == "hybrid" else {}
+    model |= {"pattern": ["mamba2", "attention"]} if name == "hybrid" else {}
     settings = [*rollouts.run_settings(tmp_path), "model=null", f"model={json.dumps(model)}"]
     settings += ["train.steps=2", "data.eval=null", f"grpo.replay_routing={'experts' in model}"]
     tiny.train(settings)
