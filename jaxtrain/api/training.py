@@ -45,8 +45,7 @@ class TrainResult:
     def __init__(self, run: Run, step: Step, state: TrainState) -> None:
         self.folder, self.config = run.folder.absolute(), run.config
         self.summary, self.sample = run.summary(), _last_sample(run, step, state)
-        unused = dict.fromkeys(("optimizer", "average", "islands", "teacher"))
-        weights = state._replace(reference={}, **unused)
+        weights = TrainState(state.step, state.params, None, state.buffers, state.frozen, {})
         # A model that was trained with its layers offloaded may not fit the devices.
         is_offloaded = run.config.memory.stream != "none"
         self._module: partial[nnx.Module] | None = (

@@ -12,6 +12,7 @@ import jaxtrain
 from jaxtrain.core.batch import PADDING
 from jaxtrain.core.errors import UserError
 from jaxtrain.training.objectives import PREPASS, REFERENCE, TEACHER
+from jaxtrain.training.objectives.lm import LanguageModelling
 from jaxtrain.training.spmd import accumulate, filling_order
 from tests.support import tiny
 
@@ -176,3 +177,25 @@ def test_a_teacher_that_the_layout_does_not_fit_is_named():
         )
     with pytest.raises(UserError, match=r"the teacher: .*model.layers=1"):
         build("mesh.pipeline=2", "train.microbatches=2", devices=2, teacher=("model.layers=1",))
+
+
+class Spread(jaxtrain.TokenObjective):
+    """The tokens' losses, weighted by their distance from the batch's mean."""
+
+    prepass = LanguageModelling()
+
+    def sums(self, predictions, batch):
+        losses = predictions.token_losses(batch.targets)
+        weights = (losses - batch.extras[PREPASS]["loss"][:, None]) * batch.weights
+        return {"loss": jnp.sum(jax.lax.stop_gradient(weights) * losses)}
+
+
+@pytest.mark.parametrize("setting", ["train.scan=false", "optimizer.name=zo_sgd"])
+@pytest.mark.sweep("train.scan=false", "optimizer.name=zo_sgd")
+@pytest.mark.slow
+def test_a_check_takes_the_prepass_on_its_own_side_too(setting, tmp_path):
+    config = tiny.config(
+        *tiny.run_settings(tmp_path), setting, "train.microbatches=2", "mesh.tensor=2"
+    )
+    report = jaxtrain.check(config, objective=Spread())
+    assert report.passed, str(report)
