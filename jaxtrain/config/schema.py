@@ -27,6 +27,7 @@ from jaxtrain.parallel.token_dispatch import MoeConfig
 from jaxtrain.training.config import TrainConfig
 from jaxtrain.training.divergence import RollbackConfig
 from jaxtrain.training.eval_config import EvalConfig, SampleConfig
+from jaxtrain.training.grpo_config import GrpoConfig
 from jaxtrain.training.islands.config import DemoConfig, DilocoConfig, Int8Config
 from jaxtrain.training.memory import MemoryConfig
 from jaxtrain.training.objectives.distill import DistillConfig
@@ -37,7 +38,6 @@ from jaxtrain.training.objectives.registry import POST_TRAINING
 from jaxtrain.training.objectives.reward import RewardModelConfig
 from jaxtrain.training.objectives.simpo import SimpoConfig
 from jaxtrain.training.pipeline.config import PipelineConfig
-from jaxtrain.training.rl.config import GrpoConfig
 from jaxtrain.training.rl.defaults import with_rl_defaults
 
 

@@ -21,7 +21,7 @@ from jaxtrain.parallel.memory import explain_memory_errors
 from jaxtrain.parallel.mesh import MeshConfig
 from jaxtrain.run.load_model import SavedModel, open_model
 from jaxtrain.run.reward_scores import RewardScorer, encode_whole
-from jaxtrain.training.rl.reward_config import RewardConfig
+from jaxtrain.training.reward_config import RewardConfig
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxtrain.data.example_types import Problem
-from jaxtrain.training.rl.config import GrpoConfig
+from jaxtrain.training.grpo_config import GrpoConfig
 from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.groups import Groups
 from jaxtrain.training.rl.packing import Rows

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtrain.core.batch import Batch, TextBatch, as_text
 from jaxtrain.core.errors import UserError
 from jaxtrain.models.predictions import Predictions
+from jaxtrain.training.grpo_config import GrpoConfig
 from jaxtrain.training.objectives import REFERENCE, Terms, TokenObjective
-from jaxtrain.training.rl.config import GrpoConfig
 
 # The batch's extras, each float32 `[batch, seq_len]`, and aligned with the targets.
 ADVANTAGES = "advantages"

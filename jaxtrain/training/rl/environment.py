@@ -1,9 +1,7 @@
-"""What an environment is, and its entry in the config."""
+"""The protocol of an environment."""
 
 from typing import Any, Protocol
 
-from jaxtrain.core.section import Positive
-from jaxtrain.core.user_code import Factory
 from jaxtrain.data.example_types import Message
 
 Observation = str | list[str] | list[Message] | None
@@ -34,10 +32,3 @@ class Environment(Protocol):
 
     def step(self, message: Message) -> tuple[Observation, float | None, bool]:
         """Answers the model's turn with an observation, a reward or None, and whether to end."""
-
-
-class EnvironmentConfig(Factory):
-    """An environment's class and its arguments. A path alone stands for `{factory: path}`."""
-
-    timeout: Positive = 120.0
-    """The seconds that one call of `reset`, `step` or `close` may take."""

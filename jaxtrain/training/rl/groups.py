@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxtrain.core.batch import TextBatch
 from jaxtrain.monitor.metrics import Row
+from jaxtrain.training.grpo_config import GrpoConfig
 from jaxtrain.training.objectives.grpo import ADVANTAGES, OMITTED, SAMPLER_LOGPROBS
 from jaxtrain.training.rl.advantages import advantages_of, deviations, has_signal, with_truncation
-from jaxtrain.training.rl.config import GrpoConfig
 from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.packing import Rows, pack
 from jaxtrain.training.rl.rewards import Scores

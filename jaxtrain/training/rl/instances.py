@@ -23,7 +23,7 @@ from jaxtrain.core.types import Json
 from jaxtrain.data.example_types import Conversation, Message, Problem
 from jaxtrain.data.readers.messages import to_messages, to_tools
 from jaxtrain.parallel.hosts import from_primary
-from jaxtrain.training.rl.environment import EnvironmentConfig
+from jaxtrain.training.grpo_config import EnvironmentConfig
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,7 @@ from jaxtrain.data.tokenization.continuation import reply_text
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 from jaxtrain.models.generation.config import Sampling
 from jaxtrain.models.generation.request import Reply, Request
-from jaxtrain.training.rl.config import GrpoConfig
-from jaxtrain.training.rl.environment import EnvironmentConfig
+from jaxtrain.training.grpo_config import EnvironmentConfig, GrpoConfig
 from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.instances import Instances
 

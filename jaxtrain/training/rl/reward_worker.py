@@ -17,7 +17,7 @@ from typing import Any
 
 from jaxtrain.core.errors import RunError, UserError
 from jaxtrain.core.user_code import explained, find
-from jaxtrain.training.rl.reward_config import RewardConfig
+from jaxtrain.training.reward_config import RewardConfig
 from jaxtrain.training.rl.reward_function import Call, Outcome, RewardFunction, timed_out
 
 KEY = "grpo.rewards"

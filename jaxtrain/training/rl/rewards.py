@@ -17,8 +17,8 @@ from jaxtrain.core.types import Json
 from jaxtrain.core.user_code import is_in_program
 from jaxtrain.data.example_types import Conversation
 from jaxtrain.parallel.hosts import from_primary, is_primary
+from jaxtrain.training.reward_config import ENVIRONMENT, RewardConfig
 from jaxtrain.training.rl.episode import Episode
-from jaxtrain.training.rl.reward_config import ENVIRONMENT, RewardConfig
 from jaxtrain.training.rl.reward_failures import Column, FailureWatch, groups_of, isolate
 from jaxtrain.training.rl.reward_function import Call, Outcome, as_scores
 from jaxtrain.training.rl.reward_worker import ProcessWorker, Worker

@@ -16,9 +16,9 @@ from jaxtrain.data.example_types import Problem
 from jaxtrain.data.streams.feed import InData
 from jaxtrain.data.streams.snapshot import Arrays
 from jaxtrain.monitor.metrics import Row
+from jaxtrain.training.grpo_config import MOST_REFILLS, GrpoConfig
 from jaxtrain.training.objectives.grpo import OLD_LOGPROBS
 from jaxtrain.training.rl.advantages import has_signal
-from jaxtrain.training.rl.config import MOST_REFILLS, GrpoConfig
 from jaxtrain.training.rl.deferred import Deferred, to_devices
 from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.groups import Groups, group_metrics

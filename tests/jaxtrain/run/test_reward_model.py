@@ -16,7 +16,7 @@ from jaxtrain.monitor.metrics import ROLLOUTS, read_rows
 from jaxtrain.parallel.mesh import MeshConfig
 from jaxtrain.run.reward_model import RewardModel, reward_model_sizes
 from jaxtrain.run.reward_scores import encode_whole
-from jaxtrain.training.rl.reward_config import RewardConfig
+from jaxtrain.training.reward_config import RewardConfig
 from tests.support import classifiers, exported, published, rollouts, tiny
 from tests.support.chats import chat, under_template, write_records
 from tests.support.vocabulary import write_tokenizer

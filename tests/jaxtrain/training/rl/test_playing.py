@@ -10,7 +10,7 @@ from jaxtrain.core.errors import UserError
 from jaxtrain.data.example_types import Conversation, Problem
 from jaxtrain.models.generation.config import Sampling
 from jaxtrain.run.sources import prepare_data
-from jaxtrain.training.rl.config import GrpoConfig
+from jaxtrain.training.grpo_config import GrpoConfig
 from jaxtrain.training.rl.playing import play
 from tests.support import rollouts, tiny
 from tests.support.chats import TEMPLATES, chat, write_records

@@ -18,8 +18,8 @@ from jaxtrain.core.activity import activity
 from jaxtrain.core.errors import UserError
 from jaxtrain.data.example_types import Conversation, Problem
 from jaxtrain.run import sweep
+from jaxtrain.training.reward_config import RewardConfig
 from jaxtrain.training.rl.episode import Episode
-from jaxtrain.training.rl.reward_config import RewardConfig
 from jaxtrain.training.rl.reward_failures import Column, isolate
 from jaxtrain.training.rl.reward_function import Outcome, RewardFunction, as_scores
 from jaxtrain.training.rl.rewards import Rewards

@@ -5,10 +5,17 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from jaxtrain.core.section import BelowOne, Count, NonNegative, Positive, Section, Several, derived
-from jaxtrain.training.rl.environment import EnvironmentConfig
-from jaxtrain.training.rl.reward_config import RewardConfig
+from jaxtrain.core.user_code import Factory
+from jaxtrain.training.reward_config import RewardConfig
 
 MOST_REFILLS = 64
+
+
+class EnvironmentConfig(Factory):
+    """An environment's class and its arguments. A path alone stands for `{factory: path}`."""
+
+    timeout: Positive = 120.0
+    """The seconds that one call of `reset`, `step` or `close` may take."""
 
 
 class GrpoConfig(Section):
