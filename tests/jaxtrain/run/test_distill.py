@@ -9,7 +9,7 @@ import pytest
 import jaxtrain
 from jaxtrain.core.errors import UserError
 from jaxtrain.run.sources import prepare_data
-from tests.support import tiny
+from tests.support import bigram, tiny
 
 DISTILL = ("train.objective=distill", "model.vocab_size=null", "model.layers=1")
 KEYS = ("step", "loss", "grad_norm", "completion_tokens", "entropy", "eval_loss", "eval_tokens")
@@ -37,7 +37,6 @@ def settings_of(folder, name, teacher, on_policy):
 
 
 @pytest.mark.parametrize("on_policy", [0.5, 1], ids=["a mix", "samples alone"])
-@pytest.mark.sweep("a mix")
 def test_a_run_that_samples_resumes_to_the_same_bits(on_policy, teacher, tmp_path):
     whole = tiny.train(settings_of(tmp_path, "whole", teacher, on_policy))
     settings = settings_of(tmp_path, "broken", teacher, on_policy)
@@ -52,7 +51,7 @@ def test_a_run_that_samples_resumes_to_the_same_bits(on_policy, teacher, tmp_pat
 
 
 @pytest.mark.parametrize("on_policy", [0.5, 1], ids=["a mix", "samples alone"])
-@pytest.mark.sweep("samples alone")
+@pytest.mark.sweep("a mix", "samples alone")
 def test_the_layout_changes_no_sample(on_policy, teacher, tmp_path):
     one, two = (settings_of(tmp_path, name, teacher, on_policy) for name in ("one", "two"))
     tiny.train(one)
@@ -61,6 +60,34 @@ def test_the_layout_changes_no_sample(on_policy, teacher, tmp_path):
     for key in KEYS:
         found, expected = (tiny.metric(tmp_path / name, key) for name in ("two", "one"))
         np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=key)
+
+
+class Student(bigram.Bigram):
+    def __init__(self, rngs):
+        super().__init__(rngs, vocab_size=256)
+
+    def __call__(self, batch):
+        return super().__call__(batch.tokens)
+
+
+OTHERS = {
+    "own model": (
+        "model=null",
+        f"model.factory={__name__}:Student",
+        "distill.on_policy=0.5",
+    ),
+    "islands": ("islands={name: diloco, count: 2, sync_every: 1}",),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.sweep(*OTHERS)
+def test_any_student_comes_nearer_to_its_teacher(name, teacher, tmp_path):
+    given = "distill.max_tokens=null", "eval.at_start=true"
+    settings = [*settings_of(tmp_path, "run", teacher, 0), *given, "train.epochs=8"]
+    tiny.train([*settings, *OTHERS[name]])
+    first, last = tiny.metric(tmp_path / "run", "eval_divergence")
+    assert last < first
 
 
 def test_a_reply_of_two_tokens_has_three_targets_with_its_eos(tmp_path):

@@ -76,6 +76,19 @@ def test_a_step_has_the_terms_and_gradients_of_the_whole_logits(layout):
     assert max(errors.values()) < 1e-5, errors
 
 
+@pytest.mark.parametrize("optimizer", ["zo_sgd"])
+@pytest.mark.sweep("zo_sgd")
+@pytest.mark.slow
+def test_a_zeroth_order_step_has_the_slope_along_its_direction(optimizer):
+    """Its estimate is `(gradient · z) z`, and `z · z` is near the number of weights."""
+    state, batch, _, _, expected = by_hand()
+    step = build(f"optimizer={{name: {optimizer}, lr: 0.01}}")
+    state = tiny.placed(state._replace(step=np.int32(0)), step.shapes._replace(optimizer=()))
+    _, grads = step.gradients(state, jax.device_put(batch, step.batch_sharding))
+    found, exact = (np.concatenate(jax.tree.leaves(x), axis=None) for x in (grads, expected))
+    assert found @ found / (found @ exact) == pytest.approx(len(found), rel=0.1)
+
+
 @pytest.mark.slow
 def test_a_model_that_gives_its_own_logits_can_be_a_student_of_no_smaller_teacher():
     _, batch, logits, expected, _ = by_hand()
