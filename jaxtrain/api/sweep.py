@@ -8,6 +8,7 @@ from jaxtrain.api.folders import in_default_folder
 from jaxtrain.api.guest import as_guest, start_jax
 from jaxtrain.config import Config
 from jaxtrain.core.errors import UserError
+from jaxtrain.core.user_code import refuse_while_importing
 from jaxtrain.run.sweep import Sources, SweepResult, run_sweep
 from jaxtrain.run.variants import grid, load_sweep
 
@@ -44,6 +45,7 @@ def sweep(
         raise UserError(f'mode must be "min" or "max"; found {mode!r:.80}')
     shared, combinations = as_overrides(overrides), _combinations(variants)
     loaded = load_sweep(lambda own: as_config(config, [*shared, *own]), combinations)
+    refuse_while_importing()
     start_jax()
     with as_guest():
         sources: dict[str, Sources] = {}

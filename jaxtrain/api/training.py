@@ -15,6 +15,7 @@ from jaxtrain.api.guest import as_guest, start_jax
 from jaxtrain.api.model import KEYS, LoadedModel
 from jaxtrain.config import Config
 from jaxtrain.core.errors import OtherRun
+from jaxtrain.core.user_code import refuse_while_importing
 from jaxtrain.export.assets import hold
 from jaxtrain.export.held import weights_of
 from jaxtrain.monitor.metrics import Row, read_rows
@@ -96,6 +97,7 @@ def train(
       ...     result = jaxtrain.train("smollm2-lora", {"train.epochs": 3}, data=chats)
       ...     return result.model, result.metrics[-1]
     """
+    refuse_while_importing()
     loaded = as_config(config, overrides)
     start_jax(loaded)
     with as_guest():

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 from functools import cache, partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from jaxtrain.core.types import Json
 _PATH = re.compile(r"([^\x00]+\.py|\w+(\.\w+)*):\w+(\.\w+)*")
 _MISTAKES = (TypeError, ValueError, LookupError, AttributeError, AssertionError, NameError, OSError)
 _LIBRARIES = (str(Path(__file__).parents[1]), str(Path(inspect.__file__).parent), "<")
+_importing = ContextVar("importing", default=False)
 
 BUILTIN_METRICS = {
     *("step", "loss", "lr", "grad_norm", "skipped", "tokens", "flops", "tflops", "mfu"),
@@ -64,19 +66,32 @@ class Factory(Section):
         return {"factory": tree} if isinstance(tree, str) else tree
 
 
+class _RunsOnImport(Exception):
+    """A file that a config names starts a run. It may be the very script that began this one."""
+
+
+def refuse_while_importing() -> None:
+    """Keeps a script that its own config names from starting itself again and again."""
+    if _importing.get():
+        raise _RunsOnImport('it starts a run; put that under `if __name__ == "__main__":`')
+
+
 def find(key: str, path: str) -> Any:
     """Imports what `path` names. As with `python -m`, the working directory is searched too."""
     source, _, name = path.rpartition(":")
     if "" not in sys.path:
         sys.path.append("")
+    outside = _importing.set(True)
     try:
         found = (
             _from_file(user_path(source).resolve())
             if source.endswith(".py")
             else importlib.import_module(source)
         )
-    except (ImportError, SyntaxError, *_MISTAKES) as error:
+    except (ImportError, SyntaxError, _RunsOnImport, *_MISTAKES) as error:
         raise UserError(f"{key}={path} cannot be imported: {error}") from None
+    finally:
+        _importing.reset(outside)
     for part in name.split("."):
         if not hasattr(found, part):
             public = [each for each in dir(found) if not each.startswith("_")]

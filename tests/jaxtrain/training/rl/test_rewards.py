@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from jaxtrain.api.arguments import as_overrides
+from jaxtrain.core import user_code
 from jaxtrain.core.activity import activity
 from jaxtrain.core.errors import UserError
 from jaxtrain.data.example_types import Conversation, Problem
@@ -290,6 +291,13 @@ def test_a_programs_own_function_shares_its_variables_and_is_abandoned_if_it_han
         wait_for(lambda: seen)
     wait_for(lambda: all(thread.daemon for thread in set(threading.enumerate()) - before))
     released.set()
+
+
+def test_a_script_that_its_own_config_names_does_not_start_itself_again():
+    Path("script.py").write_text("import jaxtrain\njaxtrain.train('no-config')")
+    with pytest.raises(UserError, match=r"script.py:f cannot be imported: it starts a run.*__main"):
+        user_code.find("grpo.rewards", "script.py:f")
+    user_code.refuse_while_importing()
 
 
 def test_a_wrong_name_is_refused_before_any_batch():
