@@ -189,8 +189,9 @@ class Engine:
         if not rows:
             return False
         routes = self.programs.prefill(cache.inputs(rows, size, length))
-        for at, (slot, *_, count) in rows.items() if routes is not None else ():
-            slot.blocks.routes += [*routes[at, :count]]
+        if routes is not None:
+            for at, (slot, *_, count) in rows.items():
+                slot.blocks.routes += [*routes[at, :count]]
         for scheduler, plan in zip(cache.replicas, plans, strict=True):
             scheduler.prefilled(plan)
         self.stats.prefilled += sum(count for *_, count in rows.values())

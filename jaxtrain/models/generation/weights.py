@@ -57,7 +57,7 @@ def decoding_shapes(
             specs = specs or [even_spec(w.shape, *names_of(variable)) for w in leaves]
             pairs = zip(leaves, specs, strict=True)
             sharded = [w.update(sharding=NamedSharding(mesh, spec)) for w, spec in pairs]
-            variable.set_value(structure.unflatten(sharded))
+            variable.set_value(jax.tree.unflatten(structure, sharded))
     return shapes
 
 
@@ -89,6 +89,6 @@ def _same(tree: PyTree) -> PyTree:
     return tree
 
 
-def _arrays(model: nnx.Module) -> dict[str, list[jax.Array]]:
+def _arrays(model: nnx.Module) -> dict[str, list[PyTree]]:
     """Each weight's arrays. A quantised one has several."""
     return {name: jax.tree.leaves(variable) for name, variable in named_weights(model).items()}

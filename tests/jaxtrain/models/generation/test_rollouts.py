@@ -28,11 +28,12 @@ CASES = {
     "stages": (SPARSE, ("mesh.pipeline=2", "train.microbatches=2"), 4),
     "context, folded": (RECURRENT, ("mesh.context=2", "mesh.fold=true"), 4),
     "quantised": ((*SPARSE, LORA, "precision.frozen=int8"), (), 2),
+    "no room to gather": (SPARSE, ("mesh={data: 2, fsdp: 2}", "memory.zero=3"), 4, 100_000),
 }
 
 
-def models(settings, layout, devices):
-    """The model before and after a large change to all that is trained, and its mesh."""
+def models(settings, layout, devices, memory=AMPLE):
+    """The model before and after a large change to all that is trained, and an engine for it."""
     step = tiny.step(*settings, *layout, devices=devices)
     state = step.init() if LORA in settings else first_state(step, *settings)
     moved = {
@@ -41,7 +42,10 @@ def models(settings, layout, devices):
     }
     later = state._replace(params=tiny.placed(moved, step.shapes.params))
     mesh = tiny.config(*settings, *layout).build_mesh(jax.devices()[:devices])
-    return step.model(state), step.model(later), mesh
+    first, demand = step.model(state), Demand(2, 3, LENGTH, routes=True)
+    engine = RolloutEngine(first, mesh, "float32", demand, memory, geometry=SMALL)
+    assert engine.gathers == (memory == AMPLE)
+    return first, step.model(later), engine
 
 
 def groups(*prompts, max_tokens=9):
@@ -76,10 +80,7 @@ def largest_gap(replies, logprobs):
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @pytest.mark.sweep(*[*CASES][1:])
 def test_rollouts_have_the_latest_weights_logprobs_entropies_and_routes(case, caplog):
-    first, later, mesh = models(*case)
-    engine = RolloutEngine(
-        first, mesh, "float32", Demand(2, 3, LENGTH, True), AMPLE, geometry=SMALL
-    )
+    first, later, engine = models(*case)
     asked = groups([*range(1, 15)], [5, 6, 7])
     engine.update(later)
     with jax.log_compiles():
