@@ -1,4 +1,4 @@
-# Tunes adapters on SmolLM2 towards completions that end in the record's `answer`. Give it data.train.
+# Tunes adapters on SmolLM2 towards giving each record's `answer`. Give it data.train.
 extends: smollm2-lora.yaml
 train: {objective: grpo, batch_size: 4, microbatches: 4}
 grpo: {rewards: [exact_match], group_size: 8, max_tokens: 64}

@@ -27,6 +27,7 @@ from jaxtrain.training.rl.hooks import EvaluateRewards, WarnOfIdleSteps
 from jaxtrain.training.rl.rewards import Rewards, Scores
 from jaxtrain.training.rl.rollouts import HELD_OUT, Rollouts, draw_of
 from jaxtrain.training.rl.shown_rollouts import glimpse, rollouts_row
+from jaxtrain.training.state import TrainState
 from jaxtrain.training.step import Step
 
 log = logging.getLogger(__name__)
@@ -77,8 +78,11 @@ class Reinforcement:
         if not (problems := self._corpus.held_out_problems[: config.eval.max_rows]):
             return hooks
         drawn = [(p, draw_of(at, HELD_OUT, 0, section.group_size)) for at, p in enumerate(problems)]
-        sampling = {"max_tokens": section.max_tokens, "temperature": section.eval_temperature}
-        play = partial(self._player.play, step, drawn=drawn, **sampling)
+
+        def play(state: TrainState) -> list[Episode]:
+            sampling = section.max_tokens, section.eval_temperature
+            return self._player.play(step, state, drawn, *sampling)
+
         done = from_primary(lambda: metrics and metrics.last_step("eval_reward")) or 0
         when = config.eval.every, config.train.steps or 0, done, config.eval.at_start
         evaluation = EvaluateRewards(*when, play, self._rewards)

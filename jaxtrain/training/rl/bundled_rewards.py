@@ -134,7 +134,7 @@ def _last_boxed(text: str) -> str | None:
 
 def _references(values: Iterable[Any]) -> list[str]:
     """The first column's value that the record has. A list holds several right answers."""
-    value = next((each for each in values if each not in (None, "", [])), [])
+    value: Any = next((each for each in values if each not in (None, "", [])), [])
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return [reply_of(value)]
     answers = value if isinstance(value, list) else [value]
