@@ -10,6 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxtrain.config.schema import Config, amend
+from jaxtrain.config.teacher import as_run, teachers_layout
 from jaxtrain.config.validate import check_layout
 from jaxtrain.core.errors import RunError, UserError
 from jaxtrain.core.files import cache_dir, explain_os_errors
@@ -25,8 +26,9 @@ from kernels_pallas.attention import Call, candidates, choose_backend
 from kernels_pallas.trial import LIMIT, Trial
 
 
-def attention_backend(config: Config, calls: list[Call], record: Json) -> dict[str, str]:
+def attention_backend(config: Config, mesh: Mesh, record: Json) -> dict[str, str]:
     """The attention back end. They round differently, so a resumed run keeps its own if it can."""
+    calls = _attention_calls(config, mesh)
     situation = f"{config.train.attention} on {jax.local_devices()[0].device_kind} for {calls}"
     if config.train.attention != "auto" or not calls:
         return {"backend": config.train.attention, "for": situation}
@@ -38,18 +40,42 @@ def attention_backend(config: Config, calls: list[Call], record: Json) -> dict[s
 
 def with_checked_backends(config: Config, mesh: Mesh) -> Config:
     """The config with each "auto" back end that fails its trial replaced. All processes call it."""
-    if not isinstance(model := config.model, Family):
+    if config.train.attention == "auto":
+        attention = from_primary(partial(attention_backend, config, mesh, {}))["backend"]
+        config = amend(config, train={"attention": attention})
+    config = _with_checked_layers(config, mesh)
+    if not (teacher := config.teacher):
         return config
-    config = amend(config, **from_primary(partial(_run_trials, config, model, mesh)))
-    if config.moe and not _exchange_is_sound(config.moe, mesh, config.train.dtype):
-        return amend(config, moe={"exchange": "portable"})
-    return config
+    # The two models share their back ends, so one that fails on either's shapes is left by both.
+    # The divergence reads the teacher's head, and no cross-entropy kernel does.
+    checked = _with_checked_layers(amend(as_run(config), train={"cross_entropy": "portable"}), mesh)
+    config = amend(config, train={"linear_attention": checked.train.linear_attention})
+    moe = {"moe": checked.moe}
+    if config.moe:
+        return config.model_copy(update=moe)
+    return config.with_teacher(teacher.model_copy(update=moe)) if teacher.moe else config
 
 
 def paged_attention_backend(calls: list[paged_attention.Call]) -> str:
     """The back end for generation: "auto" unless it fails its trial. All processes call it."""
     check = _explain_trial_errors()(paged_attention.check_backend)
     return from_primary(partial(check, calls, _verdicts()))
+
+
+def _attention_calls(config: Config, mesh: Mesh) -> list[Call]:
+    """A device's calls of attention, with those of any teacher, which has the same back end."""
+    calls = check_layout(config, mesh).attention_calls
+    return calls + teachers_layout(config, mesh).attention_calls if config.teacher else calls
+
+
+def _with_checked_layers(config: Config, mesh: Mesh) -> Config:
+    if not isinstance(model := config.model, Family):
+        return config
+    config = amend(config, **from_primary(partial(_run_trials, config, model, mesh)))
+    if isinstance(model, MoeFamily) and config.moe:
+        is_sound = _exchange_is_sound(config.moe, mesh, config.train.dtype)
+        return config if is_sound else amend(config, moe={"exchange": "portable"})
+    return config
 
 
 def _verdicts() -> Path:
@@ -99,8 +125,6 @@ def _run_trials(config: Config, model: Family, mesh: Mesh) -> dict[str, dict[str
         experts = model.expert_shapes() if isinstance(model, MoeFamily) else []
     found: dict[str, dict[str, str]] = {"train": {}}
     common: dict[str, Any] = {"dtype": dtype, "cache_dir": _verdicts()}
-    if train.attention == "auto" and (calls := check_layout(config, mesh).attention_calls):
-        found["train"]["attention"] = _fastest_attention(calls)
     if train.cross_entropy == "auto":
         cap = getattr(model, "logit_cap", None)
         name = cross_entropy.check_backend(dim=model.dim, rows=vocab, soft_cap=cap, **common)
@@ -108,6 +132,6 @@ def _run_trials(config: Config, model: Family, mesh: Mesh) -> dict[str, dict[str
     for layer in dict.fromkeys(model.linear_layers()) if train.linear_attention == "auto" else ():
         if layer.kernel and layer.kernel.check_backend(**layer.kernel_shape(), **common) != "auto":
             found["train"]["linear_attention"] = "portable"
-    if config.moe and config.moe.kernel == "auto":
+    if experts and config.moe and config.moe.kernel == "auto":
         found["moe"] = {"kernel": grouped_matmul.check_backend(experts, **common)}
     return found

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxtrain.config.objective import check_mtp, needs_reference, objective_of
 from jaxtrain.config.schema import Config
-from jaxtrain.config.teacher import as_run, teachers_execution
+from jaxtrain.config.teacher import as_run, teachers_layout
 from jaxtrain.config.validate import check_layout, check_own_parts
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import local_folder, user_path
@@ -96,7 +96,7 @@ def assemble_step(
     execution = check_layout(config, mesh).execution
     train, objective = config.train, objective_of(config, objective)
     config = config if TEACHER in objective.frozen_models else config.with_teacher(None)
-    taught = teachers_execution(config, mesh) if config.teacher else None
+    taught = teachers_layout(config, mesh).execution if config.teacher else None
     abstract = build_abstract_state(config, mesh, model, optimizer, needs_reference(objective))
     abstract = abstract.with_blocks(blocks) if blocks else abstract
     check_own_parts(config, mesh, abstract, objective)

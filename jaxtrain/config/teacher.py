@@ -6,9 +6,8 @@ from contextlib import contextmanager, suppress
 from jax.sharding import Mesh
 
 from jaxtrain.config.schema import Config, amend
-from jaxtrain.config.validate import check_layout
+from jaxtrain.config.validate import Layout, check_layout
 from jaxtrain.core.errors import UserError
-from jaxtrain.models.layers.context import Execution
 from jaxtrain.parallel.token_dispatch import MoeConfig
 from jaxtrain.training.memory import MemoryConfig
 
@@ -23,7 +22,7 @@ def as_run(config: Config) -> Config:
     dtype = config.train.dtype if own.train.dtype == "auto" else own.train.dtype
     sections = {name: getattr(own, name) for name in ("model", "lora", "precision")}
     sections |= {"memory": MemoryConfig(zero=config.memory.zero), "averaging": None}
-    sections |= {"moe": config.moe or MoeConfig()}
+    sections |= {"moe": config.moe or own.moe or MoeConfig()}
     return amend(
         config.with_teacher(None).model_copy(update=sections),
         model={"mtp_loss": 0.0} if getattr(own.model, "mtp_layers", 0) else {},
@@ -34,14 +33,14 @@ def as_run(config: Config) -> Config:
     )
 
 
-def teachers_execution(config: Config, mesh: Mesh) -> Execution:
+def teachers_layout(config: Config, mesh: Mesh) -> Layout:
     """How the teacher runs: as the student does, but for kernels that do not take its shapes."""
     own = as_run(config)
     with suppress(UserError):
-        return check_layout(own, mesh).execution
+        return check_layout(own, mesh)
     kernels = dict.fromkeys(("attention", "linear_attention", "cross_entropy"), "auto")
     with blamed_on_teacher(config):
-        return check_layout(amend(own, train=kernels, moe={"kernel": "auto"}), mesh).execution
+        return check_layout(amend(own, train=kernels, moe={"kernel": "auto"}), mesh)
 
 
 @contextmanager

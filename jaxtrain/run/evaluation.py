@@ -25,7 +25,7 @@ from jaxtrain.data.corpus import Corpus, find_eval_files, prepare_eval
 from jaxtrain.data.example_types import Document, Labelled, Preference, Tokens
 from jaxtrain.data.loader import load_batches
 from jaxtrain.data.readers import read_examples
-from jaxtrain.data.reading import reading_of
+from jaxtrain.data.reading import REPLIES, Reading, reading_of
 from jaxtrain.data.resuming import Record, is_legacy, prepare_resumed
 from jaxtrain.data.sampler import in_order
 from jaxtrain.data.user_source import CheckedSource, Dataset
@@ -187,7 +187,7 @@ def _section(name: str, keys: Json) -> Section:
 def _default_objective(name: str, trained: _Trained | None, data: DataConfig) -> str:
     """The run's objective, if `data.eval` has what that compares, or else a cross-entropy."""
     objective = trained.objective if trained else "sft"
-    kinds = _first_kinds(data, reading_of(objective).takes_labels)
+    kinds = _first_kinds(data, reading_of(objective))
     if compares_replies(objective) and kinds & {Preference, Labelled}:
         if frozen_models_of(objective):
             raise UserError(
@@ -199,18 +199,18 @@ def _default_objective(name: str, trained: _Trained | None, data: DataConfig) ->
     return "lm" if is_text or objective == "lm" else "sft"
 
 
-def _first_kinds(data: DataConfig, may_have_labels: bool) -> set[type]:
+def _first_kinds(data: DataConfig, as_trained: Reading) -> set[type]:
     """The type of the first example of each file of `data.eval`."""
     with explain_os_errors("read data.eval", UserError):
         (files,) = find_eval_files(data).eval
 
-        def kinds(takes_labels: bool) -> set[type]:
-            each = (read_examples(p, files.options, takes_labels=takes_labels) for p in files.paths)
+        def kinds(reading: Reading) -> set[type]:
+            each = (read_examples(p, files.options, reading=reading) for p in files.paths)
             return {type(example) for examples in each for _, example in islice(examples, 1)}
 
         with suppress(UserError):  # The records may have no labels.
-            return kinds(may_have_labels)
-        return kinds(False)
+            return kinds(as_trained)
+        return kinds(REPLIES)
 
 
 def _held_out_text(

@@ -39,6 +39,7 @@ from jaxtrain.run.on_policy import check_mix
 from jaxtrain.run.planned import early_layout, lay_out
 from jaxtrain.run.rates import check_cooldown, with_cooldown, with_warmup
 from jaxtrain.run.resuming import check_finished, check_resume, note_changes
+from jaxtrain.run.reward_origins import reward_origins
 from jaxtrain.run.rl import Reinforcement
 from jaxtrain.run.run import Run
 from jaxtrain.run.run_dir import Record, RunFolder
@@ -118,7 +119,8 @@ def open_run_as(config: Config, data: object, eval_data: object, is_guest: bool)
         config = with_teacher(config, corpus.tokenizer, *records)
         sample, seq_len = config.sample, config.data.seq_len
         hosts.together(lambda: check_sample(sample, corpus.tokenizer, config.model, seq_len))
-        layout, mesh, calls = early or lay_out(config)
+        layout, mesh = early or lay_out(config)
+        layout = layout.with_teacher(config.teacher)
         hosts.check_same("data", [corpus.digest, corpus.eval_digest])
         metric = best.metric if (best := config.checkpoint.keep_best) else ""
         held_out = corpus.held_out_problems if isinstance(corpus, PromptCorpus) else corpus.eval
@@ -141,11 +143,13 @@ def open_run_as(config: Config, data: object, eval_data: object, is_guest: bool)
             record["changes"] += note_changes(record, config, asked, corpus, first)
         elif earlier:
             hosts.from_primary(lambda: check_finished(folder, record, config, asked, corpus))
+        if origins := reward_origins(config, earlier):
+            record["reward_models"] = origins
         record |= _facts(folder, config, asked, corpus) | {"last_step": steps}
         record.pop("records", None)
         if copies := hosts.from_primary(lambda: keep_copies(folder, data, eval_data)):
             record["records"] = copies
-        record["attention"] = hosts.from_primary(lambda: attention_backend(config, calls, record))
+        record["attention"] = hosts.from_primary(lambda: attention_backend(layout, mesh, record))
 
         checkpoints = start.settle(is_finished=not examples)
         signals = stack.enter_context(closing(Signals()))
@@ -153,7 +157,6 @@ def open_run_as(config: Config, data: object, eval_data: object, is_guest: bool)
             goodput_tracker.begin(history.attempt, start.progress.step)
         stack.push(lambda kind, *_: goodput_tracker.write(is_orderly_end=kind in (None, Stopped)))
         stack.callback(checkpoints.close)
-        layout = layout.with_teacher(config.teacher)
         train = {"steps": steps, "epochs": None, "attention": record["attention"]["backend"]}
         derived = {name: getattr(config, name) for name in ("model", "data", "lora", "schedule")}
         resolved = amend(layout.model_copy(update=derived), train=train)

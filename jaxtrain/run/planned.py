@@ -36,14 +36,14 @@ _HEADROOM = 1.3
 """A step is compiled to check its memory unless the device has this much more than its estimate."""
 
 
-def lay_out(config: Config) -> tuple[Config, Mesh, list]:
-    """The config with its layout for these devices, the mesh, and a device's attention calls."""
+def lay_out(config: Config) -> tuple[Config, Mesh]:
+    """The config with its layout for these devices, and the mesh."""
     config = planned(config) if config.mesh.auto else refit(config)
-    mesh = config.build_mesh(jax.devices())
-    return config, mesh, check_layout(config, mesh).attention_calls
+    check_layout(config, mesh := config.build_mesh(jax.devices()))
+    return config, mesh
 
 
-def early_layout(config: Config) -> tuple[Config, Mesh, list] | None:
+def early_layout(config: Config) -> tuple[Config, Mesh] | None:
     """`lay_out`, if that needs nothing of the data."""
     is_known = config.data.has_seq_len and config.data.source != "images"
     return lay_out(config) if is_known and not config.mesh.auto else None

@@ -86,7 +86,8 @@ class Loss:
     ) -> Pass:
         """The outputs that the objective takes, or with a `part` of the model, that part's."""
         shift = part.first_layer - part.layers.start if part else 0
-        batch = _without(batch, TEACHER)  # It is no array, and a user's model may trace its batch.
+        if self.teacher:  # Its predictions are no array, and a user's model may trace its batch.
+            batch = _without(batch, TEACHER)
         module, data = self.abstract.model(weights, keys, shift), data_of(batch)
         model = self._as_model(module, batch, keys, is_cut=part is not None)
         with blame_of(model, data):

@@ -15,6 +15,7 @@ from jaxtrain.data.readers.git_pointers import refuse_pointer
 from jaxtrain.data.readers.keys import KeyMatcher
 from jaxtrain.data.readers.options import Note, ReadOptions, Records
 from jaxtrain.data.readers.records import RecordParser
+from jaxtrain.data.reading import REPLIES, Reading
 
 
 def has_columns(path: Path, options: ReadOptions) -> bool:
@@ -29,11 +30,11 @@ def read_examples(
     path: Path,
     options: ReadOptions | None = None,
     note: Note = lambda text, where: None,
-    takes_labels: bool = False,
+    reading: Reading = REPLIES,
 ) -> Iterator[LocatedExample]:
     """The examples of one file. `note` is told of every record that is left out or changed.
 
-    With `takes_labels`, every record but a pair must have a label, and is given as `Labelled`.
+    If `reading` takes labels, every record but a pair must have one, and is given as `Labelled`.
     """
     options = options or ReadOptions()
     if format_of(path) == "megatron":
@@ -41,7 +42,7 @@ def read_examples(
     records, is_table = open_records(path, keys := KeyMatcher(options))
     if isinstance(records, TextSource):
         return iter([LocatedExample(str(path), Document(read_chunks(records)))])
-    return parse_records(records, path, RecordParser(keys, is_table, takes_labels), note)
+    return parse_records(records, path, RecordParser(keys, is_table, reading), note)
 
 
 def open_records(path: Path, keys: KeyMatcher) -> tuple[Records | TextSource, bool]:

@@ -27,6 +27,7 @@ from jaxtrain.data.readers.loss_flags import kto_label
 from jaxtrain.data.readers.messages import expected, is_message
 from jaxtrain.data.readers.metadata import is_metadata, looks_like_metadata
 from jaxtrain.data.readers.schemas import PAIR, PROMPTS, SCHEMAS, TEXT, TOKENS, Fields, Schema
+from jaxtrain.data.reading import REPLIES, Reading
 
 _PYTHONS_MESSAGES = re.compile(r"\s*\[\s*\{.*'(role|from)':\s*'.*\}\s*\]\s*", re.I | re.S)
 # A sentence, a comment, or the name that a column with none is given.
@@ -56,9 +57,9 @@ class ParsedRecord(NamedTuple):
 class RecordParser:
     """Turns the records of one file into examples."""
 
-    def __init__(self, keys: KeyMatcher, has_only_text: bool, takes_labels: bool = False) -> None:
-        self.keys, self._has_only_text = keys, has_only_text
-        self._columns, self._labels = keys.columns, Labels() if takes_labels else None
+    def __init__(self, keys: KeyMatcher, has_only_text: bool, reading: Reading = REPLIES) -> None:
+        self.keys, self._has_only_text, self._reading = keys, has_only_text, reading
+        self._columns, self._labels = keys.columns, Labels() if reading.takes_labels else None
         self._may_be_text = set(self._columns) <= {"text"}
 
     def read(self, record: Json) -> ParsedRecord:
@@ -74,7 +75,17 @@ class RecordParser:
             raise
         if parsed.unread:
             raise self._unread_error(record, parsed.unread)
+        if self._reading.refuses_margin:
+            self._check_no_margin(record, parsed.passed_over)
         return parsed
+
+    def _check_no_margin(self, record: Json, passed_over: tuple[str, ...]) -> None:
+        for key in passed_over:
+            if normalized(key) == "margin" and record[key]:
+                raise UnreadKeys(
+                    f"{key!r} is part of a pair's loss in TRL, and would not be here; to train "
+                    f"without it, set {column_hints.ignore_setting(self.keys.options, (key,))}"
+                )
 
     def _parse(self, record: Json) -> ParsedRecord:
         by_name, unknown = self.keys.match(tuple(record))
@@ -208,7 +219,7 @@ class RecordParser:
                 continue
             options = dataclasses.replace(self.keys.options, columns=columns)
             with suppress(UserError):
-                parser = RecordParser(KeyMatcher(options), self._has_only_text, bool(self._labels))
+                parser = RecordParser(KeyMatcher(options), self._has_only_text, self._reading)
                 left = parser._parse(record).unread
                 if unread is None or len(left) < unread:
                     ignore = column_hints.ignore_setting(options, left)

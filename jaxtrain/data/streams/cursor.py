@@ -16,6 +16,7 @@ from jaxtrain.data.readers.filtering import parse_records
 from jaxtrain.data.readers.keys import KeyMatcher
 from jaxtrain.data.readers.options import Note, Records
 from jaxtrain.data.readers.records import RecordParser
+from jaxtrain.data.reading import REPLIES, Reading
 from jaxtrain.data.streams.rows import read_rows
 from jaxtrain.data.tokenization.encoder import Piece, Unit, pieces
 
@@ -33,7 +34,7 @@ class Shard(NamedTuple):
     dataset: "Callable[[], IterableDataset] | None" = None
     whole: tuple[str, ...] = ()
     """Texts inside which no document is cut."""
-    takes_labels: bool = False
+    reading: Reading = REPLIES
 
     def units(self, position: Json, is_replay: bool, note: Note) -> Iterator[tuple[str, Unit]]:
         """The examples after `position`, which is kept up to date. A document comes in pieces."""
@@ -41,7 +42,7 @@ class Shard(NamedTuple):
             rows = self._parse_rows(self.dataset(), position, is_replay, note)
             yield from _in_pieces(rows, self.whole)
             return
-        examples = read_examples(self.name, self.options, note, self.takes_labels)
+        examples = read_examples(self.name, self.options, note, self.reading)
         for number, unit in enumerate(_in_pieces(examples, self.whole), 1):
             activity.beat()
             if number > position.get("units", 0):
@@ -59,9 +60,7 @@ class Shard(NamedTuple):
                 yield f"{self.name}, row {position['rows']}", as_record(row, features)
             has_ended = True
 
-        parser = RecordParser(
-            KeyMatcher(self.options), has_only_text=False, takes_labels=self.takes_labels
-        )
+        parser = RecordParser(KeyMatcher(self.options), has_only_text=False, reading=self.reading)
         try:
             yield from parse_records(records(), self.name, parser, note)
         except UserError:

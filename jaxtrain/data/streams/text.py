@@ -48,10 +48,14 @@ class TextSource:
         self, files: Files, catalog: Catalog, tokenizer: Tokenizer, objective: str, buffer: int
     ) -> None:
         self._name, self._options, self._buffer = files.name, files.options, buffer
-        self._tokenizer, self._objective = tokenizer, objective
+        self._tokenizer, self._objective, self._reading = (
+            tokenizer,
+            objective,
+            reading_of(objective),
+        )
         self._shards: list[Shard] = []
-        whole, takes_labels = (*tokenizer.new_tokens.values(),), reading_of(objective).takes_labels
-        shard = partial(Shard, options=files.options, whole=whole, takes_labels=takes_labels)
+        whole = tuple(tokenizer.new_tokens.values())
+        shard = partial(Shard, options=files.options, whole=whole, reading=self._reading)
         for path in files.paths:
             own = [shard(name, dataset=make) for name, make in catalog.shards(path).items()]
             self._shards += own or [shard(path)]
@@ -108,8 +112,7 @@ class TextSource:
         names = [run.name for run in runs]
         encoder = Encoder(names, self._options, self._tokenizer, self._objective)
         blocks = [*encoder.blocks(run.units for run in runs)]
-        reading = reading_of(self._objective)
-        return store_of(blocks, encoder, names, reading.sides).read_as(reading)
+        return store_of(blocks, encoder, names, self._reading.sides).read_as(self._reading)
 
     def _check_lengths(self, subset: Subset, counts: Json) -> Json:
         """Adds a window to the counts of examples, and refuses too many that do not fit."""

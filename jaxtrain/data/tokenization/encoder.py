@@ -112,9 +112,8 @@ class Encoder:
         Args:
           read: each file's examples with their locations, if they have been read already.
         """
-        takes_labels = self._reading.takes_labels
         read = read or (
-            read_examples(path, self._options, partial(self._note_at, number), takes_labels)
+            read_examples(path, self._options, partial(self._note_at, number), self._reading)
             for number, path in enumerate(self._files)
         )
         for blocks, notes in prefetch_map(self._encode, self._batches(read), workers=2):

@@ -21,7 +21,7 @@ CHOICES = "router_choices"
 Recomputed with other rounding, a near tie could flip, and misalign the saved activations.
 """
 
-ROUTES = "routes"
+ROUTES = "replayed_routes"
 """The batch's extra from which routers take their choices: int16 `[batch, seq_len, layers, k]`.
 
 It is aligned with the tokens. Where it is `UNROUTED`, a router chooses for itself.

@@ -5,8 +5,7 @@ from zlib import crc32
 import numpy as np
 
 from jaxtrain.config import Config
-from jaxtrain.config.backends import attention_backend, with_checked_backends
-from jaxtrain.config.schema import amend
+from jaxtrain.config.backends import with_checked_backends
 from jaxtrain.core.batch import PADDING, Batch, TextBatch
 from jaxtrain.core.errors import UserError
 from jaxtrain.data.corpus import Corpus
@@ -43,10 +42,8 @@ def open_inputs(config: Config, data: object) -> tuple[Config, Corpus | Dataset,
     config = hosts.together(lambda: with_token_rows(config, corpus, {}, record))
     hosts.check_same("data", corpus.digest)
     config = with_teacher(config, corpus.tokenizer, record)
-    laid_out, mesh, calls = lay_out(config)
-    config = laid_out.with_teacher(config.teacher)
-    backend = hosts.from_primary(lambda: attention_backend(config, calls, {}))["backend"]
-    return with_checked_backends(amend(config, train={"attention": backend}), mesh), corpus, origin
+    laid_out, mesh = lay_out(config)
+    return with_checked_backends(laid_out.with_teacher(config.teacher), mesh), corpus, origin
 
 
 def host_batch(config: Config, corpus: Corpus | Dataset, step: Step) -> tuple[Batch, list[str]]:

@@ -132,6 +132,16 @@ def test_the_pair_objectives_share_a_store_and_a_reward_model_reads_the_last_tok
         corpus_of(write_records({"text": "a"}), "orpo")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reward_model_leaves_out_a_margin_only_if_told_to(stream):
+    pair = {"prompt": "q", "chosen": "a", "rejected": "b"}
+    path = write_records(pair | {"margin": 0}, pair | {"margin": 0.5})
+    with pytest.raises(UserError, match=r"line 2: 'margin' .* data\.ignore: \[margin\]"):
+        corpus_of(path, "reward", stream=stream, on_error="skip")
+    for objective, ignored in {"reward": ["margin"], "dpo": []}.items():
+        assert "2 pair(s)" in corpus_of(path, objective, stream=stream, ignore=ignored).report()
+
+
 @pytest.mark.parametrize("sides", [("chosen", "rejected"), ("rejected", "chosen")])
 def test_truncation_leaves_the_shorter_answer_whole(sides, tmp_path):
     template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"

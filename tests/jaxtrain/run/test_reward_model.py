@@ -8,6 +8,7 @@ import jax
 import jinja2
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import jaxtrain
 from jaxtrain.core.errors import UserError
@@ -15,7 +16,9 @@ from jaxtrain.data.example_types import Conversation
 from jaxtrain.monitor.metrics import ROLLOUTS, read_rows
 from jaxtrain.parallel.mesh import MeshConfig
 from jaxtrain.run.reward_model import RewardModel, reward_model_sizes
+from jaxtrain.run.reward_origins import reward_origins
 from jaxtrain.run.reward_scores import encode_whole
+from jaxtrain.run.teacher import with_teacher
 from jaxtrain.training.reward_config import RewardConfig
 from tests.support import classifiers, exported, published, rollouts, tiny
 from tests.support.chats import chat, under_template, write_records
@@ -89,17 +92,47 @@ def test_grpo_takes_its_scores_and_the_run_needs_none_of_its_rewards_later(train
     (code := tmp_path / "own.py").write_text("def one(prompts, **_): return [1] * len(prompts)")
     settings = [*rollouts.run_settings(tmp_path), "train.steps=1", "train.microbatches=1"]
     settings += ["data.eval=null", "data.eval_fraction=0"]
-    tiny.train([*settings, f"grpo.rewards=[{{model: {model}}}, '{code}:one']"])
+    settings += [f"grpo.rewards=[{{model: {model}}}, '{code}:one']"]
+    tiny.train(settings)
     (row,) = read_rows(tmp_path / "run" / ROLLOUTS)
     shown = [(group["prompt"], each) for group in row["groups"] for each in group["completions"]]
     expected = trained.model.score([chat(prompt, each["text"]) for prompt, each in shown])
     np.testing.assert_allclose([each["reward"] - 1 for _, each in shown], expected, atol=1e-4)
+
+    with jaxtrain.open_run(longer := tiny.config(*settings, "train.steps=2")) as run:
+        assert run.progress.step == 1
+    tensors = load_file(path := model / "adapter_model.safetensors")
+    save_file({name: -values for name, values in tensors.items()}, path)
+    with pytest.raises(UserError, match="judge has other weights"), jaxtrain.open_run(longer):
+        pass
 
     shutil.rmtree(model)
     (tmp_path / "prompts.jsonl").unlink()
     code.write_text("raise SystemExit")
     jaxtrain.load(tmp_path / "run").save(tmp_path / "policy")
     assert "lm_head.weight" in published.tensors(tmp_path / "policy")
+
+
+@pytest.mark.parametrize("change", ["head", "template", "step"])
+def test_a_resume_tells_a_changed_model_from_a_copy(trained, tmp_path, change):
+    source, model = trained.folder / ("run" if change == "step" else "merged"), tmp_path / "judge"
+    shutil.copytree(source, model)
+    config = tiny.config("train.objective=grpo", f"grpo.rewards=[{{model: {model}}}]")
+    record = json.loads(json.dumps({"reward_models": reward_origins(config, {})}))
+    shutil.rmtree(model)
+    shutil.copytree(source, model, copy_function=shutil.copyfile)
+    assert reward_origins(config, record) == record["reward_models"]
+    if change == "head":
+        tensors = load_file(path := model / "model.safetensors")
+        save_file(tensors | {"score.weight": -tensors["score.weight"]}, path)
+    elif change == "template":
+        (model / "chat_template.jinja").write_text(TEMPLATE.replace(":", "="))
+    else:
+        (origin,) = record["reward_models"].values()
+        assert origin["checkpoint"][0] == 6
+        origin["checkpoint"][0] = 3
+    with pytest.raises(UserError, match="judge has other weights or another tokenizer"):
+        reward_origins(config, record)
 
 
 @pytest.mark.parametrize("end", ["</s>{{ '\\n' }}", ""], ids=["a trailer", "no end token"])
@@ -131,6 +164,8 @@ def test_neither_kind_of_model_stands_in_for_the_other(trained, command):
         trained.model.score(["a", "b" * 200])
     with pytest.raises(UserError, match="is no reward model"):
         jaxtrain.load(base).score("a")
+    with pytest.raises(UserError, match=r"distill\.teacher=.* it is a reward model"):
+        with_teacher(tiny.config("train.objective=distill", f"distill.teacher={run}"))
     with pytest.raises(UserError, match=r"grpo\.rewards has the model .* is no reward model"):
         RewardModel(RewardConfig(model=str(base)), trained.model.mesh, "float32")
 

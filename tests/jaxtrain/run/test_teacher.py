@@ -9,6 +9,8 @@ import pytest
 
 import jaxtrain
 from jaxtrain.checkpoint.reading import Checkpoint
+from jaxtrain.config import backends
+from jaxtrain.config.teacher import teachers_layout
 from jaxtrain.core.errors import UserError
 from jaxtrain.data.config import DataConfig
 from jaxtrain.data.tokenization.tokenizer import load_tokenizer
@@ -79,6 +81,25 @@ def test_a_teacher_may_be_an_adapter_and_a_quantised_one_stays_packed(tmp_path):
     quantised.fp8(base, (16, 16))
     found, _ = opened(distilling(tmp_path, base, "memory.stream=host"))
     assert is_packed(found["blocks.0.mlp.up.kernel"])
+
+
+@pytest.mark.parametrize("student", ["llama", "mixtral"])
+def test_a_kernel_that_fails_on_the_teachers_shapes_is_replaced(student, monkeypatch):
+    teacher = tiny.config("model.family=mixtral", "model.dim=96", "model.vocab_size=256")
+    config = tiny.config(f"model.family={student}", "train.dtype=float32").with_teacher(teacher)
+
+    def attention(calls, _):
+        is_tried = teacher.model.head_dim in [call.head_dim for call in calls]
+        return "reference" if is_tried else "portable"
+
+    def experts(shapes, **_):
+        return "reference" if any(96 in shape for shape in shapes) else "auto"
+
+    monkeypatch.setattr(backends, "choose_backend", attention)
+    monkeypatch.setattr(backends.grouped_matmul, "check_backend", experts)
+    mesh = config.build_mesh(jax.devices()[:1])
+    execution = teachers_layout(backends.with_checked_backends(config, mesh), mesh).execution
+    assert (execution.attention, execution.moe.kernel) == ("reference", "reference")
 
 
 def swap_two_ids(folder):

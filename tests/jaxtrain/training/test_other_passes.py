@@ -199,3 +199,15 @@ def test_a_check_takes_the_prepass_on_its_own_side_too(setting, tmp_path):
     )
     report = jaxtrain.check(config, objective=Spread())
     assert report.passed, str(report)
+
+
+def test_a_users_fields_may_have_the_names_of_a_teacher_and_of_routes():
+    def loss(model, batch):
+        return batch.extras["teacher"] + batch.extras["routes"]
+
+    config, own = tiny.config(), np.ones((8, 16), np.float32)
+    step = jaxtrain.build_step(config, config.build_mesh(jax.devices()[:1]), objective=loss)
+    batch = tiny.batch()._replace(extras={"teacher": own, "routes": 2 * own})
+    state = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), step.shapes)
+    sums, counts = step.evaluate(state, batch)
+    assert sums["loss"] / counts["loss"] == 3
