@@ -25,6 +25,8 @@ _QUESTIONS = ("question", "problem")
 _FORMS = (*PROMPTS, "text")
 _CONTEXT = tuple(name for name in PAIR.optional if name not in PROMPTS)
 """What may join a prompt. No reply, and no reasoning, is among them."""
+_STAND_INS = [{"type": kind} for kind in ("bytes", "Decimal", "timedelta", "UUID")]
+"""What `as_file` writes for the values of a `datasets.Dataset` that JSON cannot hold."""
 
 
 class PromptRecord(NamedTuple):
@@ -218,7 +220,7 @@ def _as_json(key: str, value: Any, is_top: bool = True) -> Any:
         return None if is_top and math.isnan(value) else value
     if value is None or isinstance(value, str | int):
         return value
-    if isinstance(value, dict):
+    if isinstance(value, dict) and value not in _STAND_INS:
         return {name: _as_json(key, item, False) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_as_json(key, item, False) for item in value]
@@ -227,7 +229,8 @@ def _as_json(key: str, value: Any, is_top: bool = True) -> Any:
     for method in ("tolist", "isoformat"):
         if hasattr(value, method):
             return getattr(value, method)()
-    raise UserError(f'"{key}" has {type(value).__name__}, which JSON cannot hold; {_ignore(key)}')
+    kind = value["type"] if isinstance(value, dict) else type(value).__name__
+    raise UserError(f'"{key}" has {kind}, which JSON cannot hold; make it text, or {_ignore(key)}')
 
 
 def _ignore(key: str) -> str:

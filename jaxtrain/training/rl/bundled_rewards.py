@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
 from jaxtrain.core.errors import UserError, either
@@ -21,6 +22,8 @@ _HASHED = re.compile(
     re.MULTILINE,
 )
 _HEADING = re.compile(r"^#### \d\. +\S.*", re.MULTILINE)
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s${}]+))")
+_BETWEEN_BOXES = re.compile(r"[\s$]*(?:\\\))?\s*(?:,|,? ?(?:and|or))\s*(?:\\\()?[\s$]*")
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
 
@@ -85,17 +88,18 @@ class Format:
 def _replies(completions: Completions, columns: Json) -> list[str]:
     """The replies, each with the `<think>` that a chat template has written for the model."""
     are_begun = columns.get("begins_thinking") or [False] * len(completions)
-    pairs = zip(map(reply_of, completions), are_begun, strict=True)
-    return [f"<think>{text}" if begun and "<think>" not in text else text for text, begun in pairs]
+    return [*map(_reply, completions, are_begun)]
 
 
-def reply_of(completion: str | list[Message]) -> str:
+def _reply(completion: str | list[Message], begins_thinking: bool = False) -> str:
     """The text of a completion, or of the model's last message in it."""
+    start = "<think>" if begins_thinking else ""
     if isinstance(completion, str):
-        return completion
+        return start + completion
     last = next((m for m in reversed(completion) if m.get("role") == "assistant"), {})
-    thought = f"<think>{last['reasoning_content']}</think>" if last.get("reasoning_content") else ""
-    return thought + (last.get("content") or "")
+    if (thought := last.get("reasoning_content")) is not None:
+        start = f"<think>{thought}</think>"
+    return start + (last.get("content") or "")
 
 
 def after_thinking(text: str) -> str:
@@ -107,8 +111,8 @@ def marked_answer(text: str) -> str | None:
     r"""What is in the last `<answer>` tags or `\boxed{}`, or follows GSM8K's last `####`."""
     if tagged := _TAGGED.findall(text):
         return marked_answer(tagged[-1]) or tagged[-1].strip()
-    if (boxed := _last_boxed(text)) is not None:
-        return boxed.strip()
+    if boxed := _last_boxed(text):
+        return boxed
     _, hashes, rest = text.rpartition("####")
     if hashes and "\n" not in rest.strip():  # Before the last line, it may begin a heading.
         return number[1] if (number := _HASHED.match(hashes + rest)) else rest.strip()
@@ -122,21 +126,39 @@ def final_answer(text: str) -> str:
     return answer.replace(",", "") if _THOUSANDS.fullmatch(answer) else answer
 
 
-def _last_boxed(text: str) -> str | None:
-    for inside in reversed(text.split("\\boxed{")[1:]):
-        depth = 1
-        for brace in re.finditer(r"\\.|[{}]", inside):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if not depth:
-                return inside[: brace.start()]
-    return None
+def _last_boxed(text: str) -> str:
+    r"""The last box's content. Those of a list, as in `\boxed{1} or \boxed{2}`, are one answer."""
+    answers, following = list[str](), len(text)
+    for box in reversed([*_BOX.finditer(text)]):
+        inside, after = _unboxed(box, text[box.end() : following])
+        if answers and not _BETWEEN_BOXES.fullmatch(after):
+            break
+        answers[:0], following = [inside] if inside else [], box.start()
+    return ", ".join(dict.fromkeys(answers))
+
+
+def _unboxed(box: re.Match[str], rest: str) -> tuple[str, str]:
+    r"""A box's content and what follows it. Some of MATH's have no braces, as in `\boxed 2`."""
+    if box[1]:
+        return box[1], rest
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", rest):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return rest[: brace.start()].strip(), rest[brace.end() :]
+    return "", ""
 
 
 def _references(values: Iterable[Any]) -> list[str]:
     """The first column's value that the record has. A list holds several right answers."""
     value: Any = next((each for each in values if each not in (None, "", [])), [])
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return [reply_of(value)]
-    answers = value if isinstance(value, list) else [value]
-    whole = [int(x) if isinstance(x, float) and x.is_integer() else x for x in answers]
-    return [str(answer) for answer in whole if answer is not None]
+    answers = [x for x in (value if isinstance(value, list) else [value]) if x is not None]
+    if answers and all(isinstance(x, dict) and "role" in x for x in answers):
+        return [_reply(answers)]
+    if any(isinstance(x, dict | list) for x in answers):
+        raise UserError(
+            f"the reference is {value!r:.100}; expected text, a number or a list of those. Name "
+            "another column with args: {column: NAME}"
+        )
+    # Python's 1e-05 and 4.0 are not how an answer is written.
+    return [f"{Decimal(str(x)).normalize():f}" if isinstance(x, float) else str(x) for x in answers]

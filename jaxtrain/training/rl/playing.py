@@ -146,7 +146,7 @@ def _play_turns(
     for episode in episodes:
         if episode.failure:
             episode.reward = None
-        elif episode.is_truncated and episode.reward is None and not grpo.rewards:
+        elif episode.is_truncated and episode.reward is None:
             episode.reward = 0.0  # Were it unscored, going on for ever would beat a wrong answer.
 
 

@@ -123,6 +123,15 @@ def test_parquet_keeps_every_column_and_verls_answer(tmp_path):
     assert problem.columns == row | changed
 
 
+def test_a_data_sets_value_that_json_cannot_hold_is_refused():
+    class Rows(list):  # As much of a `datasets.Dataset` as is read.
+        features = None
+
+    rows = Rows([{"prompt": "Ask", "answer": decimal.Decimal("1.25")}])
+    with pytest.raises(UserError, match=r'data\[0\]: "answer" has Decimal.*make it text'):
+        opened("null", train=Records.of_dataset("data", rows))
+
+
 def test_tables_lines_and_a_programs_records_are_read(tmp_path):
     (tmp_path / "a.csv").write_text('id;Question;answer\n;"Why; so?";007\n')
     (problem,) = epoch(opened(tmp_path / "a.csv")[1])

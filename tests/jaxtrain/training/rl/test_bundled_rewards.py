@@ -33,6 +33,32 @@ def test_an_answer_is_found_before_400_more_characters_and_a_comma_is_none(kind)
     assert score(kind, "0", 0) == score(kind, "3", ["2", "3"]) == 1
 
 
+@pytest.mark.parametrize("kind", [ExactMatch, MathReward])
+def test_a_list_of_boxes_is_one_answer_and_maths_other_boxes_are_read(kind):
+    roots = r"The roots are $\boxed{1}$ and $\boxed{2}$."
+    cases = [
+        (r"\boxed{2}", roots, 0),
+        (r"\boxed{1, 2}", roots, 1),
+        (r"\boxed{17} or \boxed{18}", "18", 0),
+        (r"\boxed{17}. So \(\boxed{18}\), \(\boxed{18}\), in a \boxed{}.", "18", 1),
+        (r"\boxed{5}", r"So $\boxed 5$ of the $7$.", 1),
+        (r"\boxed{5}", r"So $\fbox{5}$ of the $7$.", 1),
+        (r"\boxed{0.00001}", 1e-5, 1),
+        (r"\boxed{100}", 100.0, 1),
+    ]
+    assert [(*case[:2], score(kind, *case[:2])) for case in cases] == cases
+    with pytest.raises(UserError, match="expected text, a number or a list"):
+        score(kind, "7", {"value": 5, "votes": 7})
+
+
+def test_reasoning_that_the_template_began_has_to_end():
+    empty = [{"role": "assistant", "reasoning_content": "", "content": "4"}]
+    replies, begun = ["a</think>4", empty, "4", "4<think>"], [True] * 4
+    scores = ExactMatch(data_columns=["answer"])(replies, answer=[4] * 4, begins_thinking=begun)
+    assert scores == [1, 1, 0, 0]
+    assert Format()(["<think>a</think>4"], begins_thinking=[True]) == [0]
+
+
 def test_exact_match_is_exact_but_for_space():
     chat = [{"role": "assistant", "content": "no"}, {"role": "assistant", "content": " Paris\n"}]
     assert score(ExactMatch, [*chat, {"role": "tool", "content": "done"}], chat) == 1

@@ -129,7 +129,7 @@ def test_a_malformed_call_is_answered_and_limits_end_an_episode(tokenizer):
         tokenizer, [broken, "1<end>"], [broken, by_zero], ["1" * 400], ["1" * 200 + by_zero]
     )
     mended, looping, long, full = episodes = played(
-        script, CALCULATOR, *[{"answer": 1}] * 4, max_turns=2
+        script, CALCULATOR, *[{"answer": 1}] * 4, max_turns=2, rewards=["environment"]
     )
     assert mended.completion[1]["content"] == "Error: the tool call is not in the right format."
     assert [e.reward for e in episodes] == [1.0, 0.0, 0.0, 0.0]
