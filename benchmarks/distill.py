@@ -23,10 +23,11 @@ def train(folder: Path, settings: dict[str, object]) -> float:
     quiet = {"run.dir": str(folder), "eval.every": None, "checkpoint.every": None}
     result = jaxtrain.train(SMALL, settings | quiet)
     last = [row for row in result.metrics if "eval_loss" in row][-1]
+    loss = last["eval_cross_entropy" if result.config.distill else "eval_loss"]
     steps = [row for row in result.metrics if "tflops" in row]
     report(
         run=folder.name,
-        cross_entropy=(loss := last.get("eval_cross_entropy", last["eval_loss"])),
+        cross_entropy=loss,
         tokens=steps[-1]["tokens"],
         teraflops=sum(row["tflops"] * row["step_seconds"] for row in steps),
     )

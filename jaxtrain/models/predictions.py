@@ -70,8 +70,8 @@ class Predictions(ABC):
         """
         logits = self.logits()
         size = _common_size(logits.shape[2], (taught := teacher.logits()).shape[2])
-        pair = (x[:, :, :size].reshape(-1, size) for x in (logits, jax.lax.stop_gradient(taught)))
-        divergences = of_logits(*pair, blend).reshape(weights.shape)
+        taught = jax.lax.stop_gradient(taught[:, :, :size]).reshape(-1, size)
+        divergences = of_logits(logits.reshape(-1, size), taught, blend).reshape(weights.shape)
         apart = jnp.sum(divergences * weights, where=weights != 0)
         return blend.sums(apart, self.cross_entropy(targets, target_weights)[0])
 

@@ -148,7 +148,7 @@ class _Call:
                 f"expected where of bool {self.is_stray.shape}; found {where.dtype} {where.shape}"
             )
         (options, hidden, table, labels), front = self.operands, Front(where)
-        labels = labels._replace(targets=front.moved(labels.targets), count=front.count)
+        labels = labels._replace(targets=front.moved(labels.targets), wanted=front.count)
         share = self.backend.losses_share(options, front.moved(hidden), table, labels)
         losses = front.restored(jax.lax.psum(share, self.axes))
         return jnp.where(where, jnp.where(self.is_stray, jnp.nan, losses), 0)

@@ -24,12 +24,12 @@ class Labels(NamedTuple):
     Attributes:
       targets: int32 `[tokens]`: the row here that is each token's target, or -1 if none is.
       words: int32 scalar: how many rows come before the padding. None if there is no padding.
-      count: int32 scalar: the tokens from this one on may be skipped. None if all are wanted.
+      wanted: int32 scalar: the tokens from this one on may be skipped. None if none may.
     """
 
     targets: jax.Array
     words: jax.Array | None
-    count: jax.Array | None = None
+    wanted: jax.Array | None = None
 
 
 class Shard:

@@ -94,7 +94,7 @@ class Chunked(NamedTuple):
             table = jnp.pad(table, ((0, padding), (0, 0)))
             words = jnp.int32(rows) if words is None else words
         targets = self._split(labels.targets, rows, fill=-1)
-        return self._split(hidden, rows), table, Labels(targets, words, labels.count)
+        return self._split(hidden, rows), table, Labels(targets, words, labels.wanted)
 
     def _split(self, x: jax.Array, rows: int, fill: int = 0) -> jax.Array:
         return split(x, self.chunk_tokens(rows), self.multiple, fill)
@@ -153,7 +153,7 @@ def _evaluate(
         tiles = backend.project(hidden, cast, own, options.soft_cap, False)
         return None, _Softmax.of(tiles, options.axes).terms(targets, options.z_loss)
 
-    return scan_front(chunk, None, (hidden, labels.targets), labels.count)[1]
+    return scan_front(chunk, None, (hidden, labels.targets), labels.wanted)[1]
 
 
 def _forward(
@@ -177,7 +177,7 @@ def _forward(
 
     zeros = jnp.zeros(table.shape, jnp.float32)
     chunks = (hidden, labels.targets, weights)
-    dtable, (terms, dhidden) = scan_front(chunk, zeros, chunks, labels.count)
+    dtable, (terms, dhidden) = scan_front(chunk, zeros, chunks, labels.wanted)
     return _weigh(terms, weights), (dhidden, dtable.astype(table.dtype), terms[0])
 
 

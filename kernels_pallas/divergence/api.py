@@ -1,5 +1,6 @@
 """Checks a call and hands it to a back end."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -11,7 +12,10 @@ from kernels_pallas.cross_entropy.skipping import Front
 from kernels_pallas.divergence import portable, reference
 from kernels_pallas.divergence.call import Blend, Head, Sums, Weights
 
-BACKENDS = {"portable": portable.share, "reference": reference.share}
+BACKENDS: dict[str, Callable[..., Sums]] = {
+    "portable": portable.share,
+    "reference": reference.share,
+}
 """In order of preference. Each gives one device's share of the sums."""
 
 
@@ -57,7 +61,7 @@ def divergence(
     shard, share = Shard(rows, vocab_size, vocab_axis), BACKENDS[resolve_backend(backend)]
     front = Front((weights != 0) | (target_weights != 0))
     student, teacher = (replace(x, hidden=front.moved(x.hidden)) for x in (student, teacher))
-    labels = shard.labels(front.moved(targets))._replace(count=front.count)
+    labels = shard.labels(front.moved(targets))._replace(wanted=front.count)
     both = Weights(*(front.moved(x).astype(jnp.float32) for x in (weights, target_weights)))
     teacher, both = jax.lax.stop_gradient((teacher, both))
     sums = jax.lax.psum(share(blend, shard.axes, student, teacher, labels, both), shard.axes)

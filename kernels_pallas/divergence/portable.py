@@ -40,7 +40,7 @@ def _divergence(q: _Softmax, p: _Softmax, beta: float, axes: Axes) -> tuple[jax.
     if beta == 0:
         return (p.values * (p.logs - q.logs)).sum(axis=1), q.values - p.values
     if beta == 1:
-        dq, teachers_part = q.logs - p.logs, 0.0
+        dq, teachers_part = q.logs - p.logs, jnp.float32(0)
     else:
         log_m = jnp.logaddexp(p.logs + math.log(beta), q.logs + math.log1p(-beta))
         dq = (1 - beta) * (q.logs - log_m)
@@ -95,7 +95,7 @@ def _walk(
     by_token = ((student.hidden, teacher.hidden), labels.targets, weights)
     chunks = jax.tree.map(partial(split, most=chunk_tokens(2 * len(student.table))), by_token)
     zeros = jnp.zeros(student.table.shape, jnp.float32) if with_gradients else None
-    dtable, (sums, dhidden) = scan_front(step, zeros, chunks, labels.count)
+    dtable, (sums, dhidden) = scan_front(step, zeros, chunks, labels.wanted)
     sums = blend.sums(*map(jnp.sum, sums))
     if not with_gradients:
         return sums, None

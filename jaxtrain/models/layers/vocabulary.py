@@ -111,7 +111,8 @@ class Vocabulary(nnx.Module):
         """Each target's loss, float32 `[tokens]`. It is fused too, with one more matmul."""
 
         def kernel(*arrays: jax.Array, **shard: Any) -> jax.Array:
-            return token_losses(*arrays[:3], where=arrays[3], **shard, **options)
+            hidden, table, targets, where = arrays
+            return token_losses(hidden, table, targets, where=where, **shard, **options)
 
         return self._on_shards(kernel, [(hidden, self._adapted())], targets, where)
 
@@ -131,8 +132,9 @@ class Vocabulary(nnx.Module):
         other = jnp.pad(other[: len(table)], ((0, max(len(table) - len(other), 0)), (0, 0)))
 
         def kernel(*arrays: jax.Array, **shard: Any) -> Sums:
-            heads = Head(*arrays[:2], student[1]), Head(*arrays[2:4], teacher[1])
-            return divergence(*heads, *arrays[4:], **shard, **options)
+            hidden, table, taught, other, targets, weights, target_weights = arrays
+            own, theirs = Head(hidden, table, student[1]), Head(taught, other, teacher[1])
+            return divergence(own, theirs, targets, weights, target_weights, **shard, **options)
 
         heads = [(student[0], table), jax.lax.stop_gradient((teacher[0], other))]
         return jax.tree.map(jnp.sum, self._on_shards(kernel, heads, *by_token))

@@ -62,7 +62,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.sweep(*[*LAYOUTS][1:])
+@pytest.mark.sweep(*LAYOUTS)
 @pytest.mark.slow
 def test_a_step_has_the_terms_and_gradients_of_the_whole_logits(layout):
     """The teacher is wider, has a soft cap and has more ids. The student's head has adapters."""
