@@ -55,7 +55,7 @@ def main() -> None:
         "shuffle_dataset": False,
         "use_cpu": True,
         "bf16": False,
-        "gradient_checkpointing": False,
+        "activation_checkpointing": False,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,

@@ -17,10 +17,12 @@ from jaxtrain.data.streams.feed import InData
 from jaxtrain.data.streams.snapshot import Arrays
 from jaxtrain.monitor.metrics import MetricsFile
 from jaxtrain.parallel.hosts import from_primary, is_primary, together
+from jaxtrain.parallel.offload import fullest_device_bytes
 from jaxtrain.run.reward_model import RewardModel
 from jaxtrain.run.rl_sampling import Player
 from jaxtrain.run.run_dir import RunFolder
 from jaxtrain.training.loop import Hook
+from jaxtrain.training.reward_config import RewardConfig
 from jaxtrain.training.rl.deferred import Deferred
 from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.hooks import EvaluateRewards, WarnOfIdleSteps
@@ -51,7 +53,7 @@ class Reinforcement:
         self._config, self._section, self._player, self._corpus = config, section, player, corpus
         self._shuffle = cache(lambda number: corpus.problems(_seed_of(config.run.seed, number)))
         self._shown: MetricsFile | None = None
-        self._rewards = _open_rewards(config, mesh, corpus)
+        self._rewards = _open_rewards(config, corpus, self._open_model)
         play = partial(player.play, max_tokens=section.max_tokens, temperature=section.temperature)
         parts = self._problems, play, self._rewards, self._show
         self.rollouts = Rollouts(section, rows_of(config), *parts, _identity(config, corpus))
@@ -92,6 +94,11 @@ class Reinforcement:
     def close(self) -> None:
         self._rewards.close()
 
+    def _open_model(self, entry: RewardConfig) -> RewardModel:
+        model = RewardModel(entry, self._player.mesh, self._config.train.dtype)
+        self._player.beside += fullest_device_bytes(model.weights)
+        return model
+
     def _problems(self, shuffle: int, indices: Sequence[int]) -> list[Problem]:
         return self._shuffle(shuffle)(np.array(indices, np.int64))
 
@@ -106,14 +113,16 @@ class Reinforcement:
                 log.info("%s", glimpse(row))
 
 
-def _open_rewards(config: Config, mesh: Mesh, corpus: PromptCorpus) -> Rewards:
+def _open_rewards(
+    config: Config, corpus: PromptCorpus, open_model: Callable[[RewardConfig], RewardModel]
+) -> Rewards:
     section, train = config.grpo, config.train
     assert section is not None
     return Rewards(
         section.rewards,
         corpus.columns,
         has_environment=section.environment is not None,
-        open_model=partial(RewardModel, mesh=mesh, dtype=train.dtype),
+        open_model=open_model,
         steps=train.steps or 0,
         steps_per_epoch=corpus.epoch_size / train.batch_size * section.updates,
     )

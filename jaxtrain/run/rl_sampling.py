@@ -1,6 +1,7 @@
 """Samples episodes with a run's present weights."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from jaxtrain.data.example_types import Problem
@@ -13,8 +14,12 @@ from jaxtrain.training.state import TrainState
 from jaxtrain.training.step import Step
 
 
+@dataclass
 class Player(RunWriter):
     """A run's sampler. Its KV cache and its weights are freed before each call returns."""
+
+    beside: int = 0
+    """The bytes that reward models take on each device."""
 
     def play(
         self,
@@ -27,6 +32,7 @@ class Player(RunWriter):
         """An episode for each problem and draw. All processes call it, and get the same."""
         config = self.config
         sampling = Sampling(max_tokens=max_tokens, temperature=temperature, seed=config.run.seed)
-        with self.of(step.model(state), partial(RolloutWriter, shapes=step.shapes)) as writer:
+        make = partial(RolloutWriter, shapes=step.shapes, beside=self.beside)
+        with self.of(step.model(state), make) as writer:
             limit = config.data.seq_len
             return play(drawn, writer.replies, self.tokenizer, sampling, limit, config.grpo)

@@ -32,6 +32,7 @@ class RolloutWriter(Writer):
 
     Args:
       shapes: those of the training state, which stays on the devices meanwhile.
+      beside: the bytes of whatever else stays on each device.
     """
 
     def __init__(
@@ -42,9 +43,10 @@ class RolloutWriter(Writer):
         tokenizer: Tokenizer,
         stop_ids: Collection[int],
         shapes: TrainState | None = None,
+        beside: int = 0,
     ) -> None:
         super().__init__(module, mesh, config, tokenizer, stop_ids)
-        self._held = fullest_device_bytes(shapes)
+        self._held = fullest_device_bytes(shapes) + beside
 
     def release(self) -> None:
         super().release()
