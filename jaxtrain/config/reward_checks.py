@@ -16,10 +16,10 @@ def check_head(config: Config) -> None:
     if not (model := config.decoder).head:
         return
     if objective != "reward":
-        name = config.lora_init or model.pretrained or "the model"
         raise UserError(
-            f"{name} is a reward model, which predicts no token, and train.objective={objective} "
-            "needs a language model; name one, or set train.objective=reward"
+            "this is a reward model, which predicts no token (model.head=score), and "
+            f"train.objective={objective} needs a language model; name one, or set "
+            "train.objective=reward"
         )
     of_tokens = {
         "the sample section": config.sample,

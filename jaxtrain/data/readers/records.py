@@ -231,9 +231,10 @@ class RecordParser:
         advice = self._advice(record, len(keys))
         for key in keys:
             if standard_name(key) == "label" and advice:
+                fix = f"to train on the desirable replies alone, set {advice}"
                 return UnreadKeys(
                     f"{key!r} marks this reply as one to avoid, as train.objective=kto reads it; "
-                    f"to train on the desirable replies alone, set {advice}"
+                    + ("use that, or give pairs" if self._reading.sides == 2 else fix)
                 )
         found = f"{', '.join(map(repr, keys)):.300} would not be read"
         if advice:

@@ -83,6 +83,9 @@ def test_no_other_objective_trains_on_an_undesirable_reply(objective):
     corpus_of(path)  # Its token store is not theirs.
     with pytest.raises(UserError, match="kto"):
         corpus_of(path, objective, on_error="skip")
+    fix = "give pairs" if objective in ("dpo", "simpo") else "desirable replies alone"
+    with pytest.raises(UserError, match=fix):
+        corpus_of(write_records(*labelled(False)), objective)
 
 
 @pytest.mark.parametrize("stream", [False, True])
