@@ -1,6 +1,6 @@
 """Whether GRPO learns: a tiny model to reverse digits, and SmolLM2 to answer word problems.
 
-`reverse` stops fine-tuning as soon as 15% of the answers are right, and leaves the rest to a
+`reverse` stops fine-tuning as soon as 18% of the answers are right, and leaves the rest to a
 reward of 1 for an exact answer. Its control has the same rewards, shuffled within each batch.
 `kernels` is for a GPU, and needs no download: a random model is rewarded for writing letters.
 """
@@ -24,11 +24,11 @@ from jaxtrain.core.batch import TextBatch
 
 Records = list[dict[str, str]]
 
-_FIRST_ACCURACY = 0.15
+_FIRST_ACCURACY = 0.18
 _TUNING = {
     "model": {"family": "gpt2", "layers": 2, "dim": 64, "heads": 4, "mlp_dim": 64},
     "data": {"tokenizer": "bytes", "seq_len": 16, "pack": False, "eval_fraction": 0},
-    "train": {"objective": "sft", "steps": 300, "batch_size": 32},
+    "train": {"objective": "sft", "steps": 625, "batch_size": 32},
     "optimizer": {"lr": 1e-3},
     "schedule": {"name": "constant", "warmup_steps": 20},
     "checkpoint": {"every": None},
@@ -106,15 +106,15 @@ def steps_to_first_accuracy(settings: list[str]) -> int:
             return 1 - (is_wrong * batch.weights).max(axis=1).mean()
 
         state, batches = run.state(step), [batch for _, batch in run.batches(step)]
-        for count, batch in enumerate(batches[:-8]):
-            if np.mean([accuracy(state, each) for each in batches[-8:]]) >= _FIRST_ACCURACY:
+        for count, batch in enumerate(batches[:-16]):
+            if np.mean([accuracy(state, each) for each in batches[-16:]]) >= _FIRST_ACCURACY:
                 return count
             state, _ = step(state, cast(TextBatch, batch))
     raise jaxtrain.UserError("fine-tuning never came to answer enough of the prompts")
 
 
 def reverse(seed: int, overrides: list[str], has_control: bool, folder: Path) -> None:
-    held_out, tuning, prompts = np.split(np.array(reversals(21_000)), [1000, 11_000])
+    held_out, tuning, prompts = np.split(np.array(reversals(41_000)), [1000, 21_000])
     problems = [{"prompt": each["prompt"], "answer": each["completion"]} for each in prompts]
 
     def settings(name: str, *more: str) -> list[str]:
