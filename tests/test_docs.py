@@ -195,7 +195,7 @@ def users_files(tmp_path_factory):
     shell(
         "jaxtrain train my.yaml run.dir=runs/a; cp -r runs/a runs/b; jaxtrain export runs/a base;"
         "mkdir HuggingFaceTB openai-community; cp -r base openai-community/gpt2;"
-        "cp -r base HuggingFaceTB/SmolLM2-135M-Instruct",
+        "for size in 135M 360M; do cp -r base HuggingFaceTB/SmolLM2-$size-Instruct; done",
         folder,
     )
     return folder

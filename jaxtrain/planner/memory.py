@@ -187,7 +187,7 @@ def _in_loss(work: Workload, choice: Choice) -> float:
     scattering = 2 * gradient * (choice.grid.shards("embed") > 1)  # It is transposed first.
     kept = work.mtp_layers * gradient  # Each depth's loss has its own gradient of the table.
     if teacher := work.teacher:  # Its table, its hidden states and a chunk of its logits.
-        kept += width * (rows + tokens) * teacher.model.dim + 2 * 4 * rows * chunk
+        kept += width * (rows + tokens) * teacher.model.dim + 4 * rows * chunk
     return (
         kept + max(gradient + width * rows * (dim + chunk), scattering) + 3 * width * tokens * dim
     )
