@@ -60,9 +60,13 @@ def launch(
 def prepare(config: ConfigName, overrides: Overrides = None) -> None:
     """Tokenise the data ahead of training."""
     from jaxtrain.config import load_config
+    from jaxtrain.data.prompts.corpus import PromptCorpus
     from jaxtrain.monitor.display import log_to_stderr
     from jaxtrain.run.sources import prepare_data
+    from jaxtrain.training.rl.rewards import check_functions
 
     log_to_stderr(verbose=True)
-    _, corpus = prepare_data(load_config(config, overrides or ()))
+    fitted, corpus = prepare_data(load_config(config, overrides or ()))
     print(printable(corpus.report()))
+    if fitted.grpo and isinstance(corpus, PromptCorpus):
+        check_functions(fitted.grpo.rewards, corpus.columns)

@@ -25,6 +25,8 @@ _LEADING = (
     *("model.pretrained", "model.family", "train.objective"),
     *("optimizer.name", "schedule.name", "islands.name", "averaging.name"),
 )
+_REWARD_KEYS = ("rewards", "environment", "max_turns", "max_tokens", "eval_temperature")
+"""The keys of `grpo` that give `eval_reward` its meaning."""
 _WITH_NEW_DEFAULTS = (("islands", "outer_momentum"), ("model", "balance_form"))
 
 
@@ -86,6 +88,16 @@ def alters_state(change: Change, config: Config) -> bool:
     if key == "precision.skip":
         return bool(config.precision.first_set("scaling", "frozen", "published"))
     return key.startswith(_STATE_KEYS) and key.removeprefix("model.") not in LOAD_BALANCING_KEYS
+
+
+def alters_scores(change: Change, config: Config) -> bool:
+    """Whether the scores by which checkpoints are ranked no longer compare with earlier ones."""
+    if (best := config.checkpoint.keep_best) and best.metric.startswith("task/"):
+        return change.key in ("eval.limit", "eval.num_fewshot", "eval.chat")
+    section, _, key = change.key.partition(".")
+    if section == config.train.objective:
+        return key in _REWARD_KEYS if config.grpo else True
+    return change.key == "eval.max_rows"
 
 
 def has_other_held_out(record: Record, corpus: Corpus | Dataset) -> bool:

@@ -27,7 +27,7 @@ from jaxtrain.monitor.metrics import iter_rows
 from jaxtrain.parallel.hosts import from_primary, is_primary
 from jaxtrain.run.adapting import check_average, check_no_lost_weight, read_adapted, stored_islands
 from jaxtrain.run.branch import Branch, Origin, open_branch
-from jaxtrain.run.changes import Change, changes, has_other_held_out
+from jaxtrain.run.changes import Change, alters_scores, changes, has_other_held_out
 from jaxtrain.run.history import History
 from jaxtrain.run.moving import sign_store
 from jaxtrain.run.run_dir import Record, RunFolder
@@ -36,9 +36,6 @@ from jaxtrain.training.step import Step
 from jaxtrain.training.trend import Trend
 
 log = logging.getLogger(__name__)
-
-_REWARD_KEYS = ("grpo.rewards", "grpo.environment", "grpo.max_tokens", "grpo.eval_temperature")
-"""The keys that give `eval_reward` its meaning."""
 
 
 class Start:
@@ -85,12 +82,7 @@ class Start:
         self._retention.verified_step = record.get("verified")
         changed = changes(record, config, asked)
         from_primary(lambda: self._check_retention(changed))
-        is_task = (best := config.checkpoint.keep_best) and best.metric.startswith("task/")
-        keys: tuple[str, ...] = (
-            ("eval.limit", "eval.num_fewshot", "eval.chat") if is_task else ("eval.max_rows",)
-        )
-        keys += () if is_task else _REWARD_KEYS
-        if has_other_held_out(record, corpus) or any(c.key in keys for c in changed):
+        if has_other_held_out(record, corpus) or any(alters_scores(c, config) for c in changed):
             self._reset_scores()
 
     @property

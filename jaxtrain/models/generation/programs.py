@@ -189,10 +189,8 @@ class Programs:
         kinds = jax.eval_shape(type(sampler).__call__, sampler, logits, inputs.first)
         empty = [jnp.zeros((*kind.shape, self._steps), kind.dtype) for kind in kinds]
         shape = self._routes and (len(inputs.first), self._steps, *self._routes)
-        batch, routes = (
-            self._batch(model, inputs),
-            jnp.zeros(shape, ROUTES_DTYPE) if shape else None,
-        )
+        routes = jnp.zeros(shape, ROUTES_DTYPE) if shape else None
+        batch = self._batch(model, inputs)
         start = _Decoding(jnp.int32(0), inputs, batch, sampler, pools, empty, routes)
         end = jax.lax.while_loop(lambda now: (now.inputs.counts > 0).sum() >= least, step, start)
         return (end.inputs.first, end.results, end.routes), end.pools

@@ -13,13 +13,12 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxtrain.core.types import PyTree, Shape
+from jaxtrain.core.types import Shape
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.generation import weights
 from jaxtrain.models.generation.engine import CACHE_SHARE, Engine
 from jaxtrain.models.generation.geometry import Geometry, usual_geometry
 from jaxtrain.models.generation.paged_cache import PagedCache
-from jaxtrain.models.generation.programs import Inputs
 from jaxtrain.models.generation.sampling import RolloutSampler
 from jaxtrain.parallel.offload import shard_bytes
 from kernels_pallas.paged_attention import Call
@@ -82,22 +81,17 @@ class RolloutEngine(Engine):
     @property
     def cache_bytes(self) -> int:
         """The KV cache's bytes on each device."""
-        return sum(map(shard_bytes, jax.tree.leaves(self._pool_shapes(*self._new_cache()))))
+        cache, tokens = self._new_cache()
+        pools = self.programs.pool_shapes(cache.sizes_for(tokens))
+        return sum(map(shard_bytes, jax.tree.leaves(pools)))
 
     def lower(self) -> dict[str, jax.stages.Lowered]:
         """The programs that prefill and that decode a full batch. They need no real device."""
         cache, tokens = self._new_cache()
-        geometry, programs = cache.geometry, self.programs
-        held, sizes = (
-            (self._weight_shapes(), self._pool_shapes(cache, tokens)),
-            cache.sizes_for(tokens),
-        )
-
-        def inputs(rows: int, length: int) -> Inputs:
-            return cache.idle_inputs(rows, length, sizes)
-
-        prefill = inputs(geometry.prefill_rows, geometry.prefill_length)
-        decode = inputs(geometry.decode_rows(geometry.slots), 1)
+        geometry, programs, sizes = cache.geometry, self.programs, cache.sizes_for(tokens)
+        held = self._weight_shapes(), programs.pool_shapes(sizes)
+        prefill = cache.idle_inputs(geometry.prefill_rows, geometry.prefill_length, sizes)
+        decode = cache.idle_inputs(geometry.decode_rows(geometry.slots), 1, sizes)
         sampler = self._sampler.of({}, len(decode.first), (), self._config.vocab_size or 0)
         stops = np.zeros(8, np.int32)
         return {
@@ -122,9 +116,6 @@ class RolloutEngine(Engine):
         pages = math.ceil(demand.length / geometry.page_size)
         # One more, for a cached prefix that is being forked.
         return cache, (cache.geometry.slots + 1) * pages * geometry.page_size
-
-    def _pool_shapes(self, cache: PagedCache, tokens: int) -> PyTree:
-        return self.programs.pool_shapes(cache.sizes_for(tokens))
 
     def _weight_shapes(self) -> list[Shape]:
         return jax.tree.leaves(nnx.state(self._shapes))

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
@@ -192,6 +192,14 @@ class Rewards:
         total[failed[counts].any(axis=0) | np.isnan(each[counts]).all(axis=0)] = np.nan
         by_name = dict(zip(self.names, each, strict=True))
         return Scores(by_name, total, failed.any(0), sent["logged"], sent["extras"])
+
+
+def check_functions(entries: Sequence[RewardConfig], columns: Collection[str]) -> None:
+    """Refuses a function that a run could not import or call. It needs no device."""
+    named = zip(_names(entries), entries, strict=True)
+    if functions := {name: entry for name, entry in named if entry.path}:
+        with closing(ProcessWorker(functions, columns)) as worker:
+            worker.start()
 
 
 def _awaited(work: Future[T]) -> T:

@@ -1,7 +1,6 @@
 """Rollouts as a source: it samples groups of episodes, scores them, and packs a step's batch."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -64,7 +63,7 @@ class Rollouts:
     _step: Step = field(init=False)
     _held: Held | None = None
     _ahead: Sampled | None = None
-    _seconds: Counter[str] = field(default_factory=Counter)
+    _seconds: dict[str, float] = field(default_factory=dict)
 
     def batches(
         self, step: Step, steps: range, examples: range, in_data: InData
@@ -90,7 +89,7 @@ class Rollouts:
     def _make(
         self, number: int, indices: list[int], following: list[int], state: TrainState
     ) -> tuple[TextBatch, Row]:
-        held, self._seconds = self._held, Counter(dict.fromkeys(_PHASES, 0))
+        held, self._seconds = self._held, dict.fromkeys(_PHASES, 0.0)
         if not (held and held.indices == indices):
             held = self._new_batch(state, number, indices, following)
         self._held = held if number % self.config.updates else None
@@ -160,4 +159,4 @@ class Rollouts:
     def _timed(self, phase: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self._seconds[phase] += time.perf_counter() - began  # type: ignore[assignment]
+        self._seconds[phase] += time.perf_counter() - began

@@ -15,6 +15,7 @@ from jaxtrain.core.errors import UserError
 from jaxtrain.models.registry import FAMILIES
 from jaxtrain.monitor.metrics import ROLLOUTS
 from jaxtrain.run import builtin
+from jaxtrain.run.changes import alters_scores, changes
 from tests.support import adapters, exported, rollouts, tiny
 
 COMMAND = ["-m", "jaxtrain", "train", tiny.CONFIG]
@@ -219,6 +220,37 @@ def test_the_trainer_agrees_with_the_sampler_on_every_family(name, tmp_path):
 def test_what_cannot_work_is_refused(settings, message, tmp_path):
     with pytest.raises(UserError, match=message):
         tiny.config(*rollouts.run_settings(tmp_path), *settings)
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [("format", ""), ("exact_match", "answer"), (f"{rollouts.REWARDS}:low_id", "low_id")],
+    ids=["fine", "no such column", "no such function"],
+)
+@pytest.mark.sweep("fine", "no such function")
+def test_prepare_tries_the_rewards(reward, message, command, tmp_path):
+    settings = [*rollouts.run_settings(tmp_path), f"grpo.rewards=[{reward}]"]
+    code, _, errors = command("prepare", tiny.CONFIG, *settings)
+    assert code == (2 if message else 0) and message in errors
+
+
+@pytest.mark.parametrize(
+    ("objective", "change", "expected"),
+    [
+        ("grpo", "grpo.max_tokens=9", True),
+        ("grpo", "grpo.temperature=0.5", True),
+        ("grpo", "grpo.clip=0.1", False),
+        ("distill", "distill.beta=1", True),
+        ("distill", "optimizer.lr=0.1", False),
+    ],
+)
+def test_the_best_checkpoints_are_ranked_anew_when_their_scores_mean_something_else(
+    objective, change, expected
+):
+    section = {"grpo": "grpo.rewards=[format]", "distill": "distill.teacher=unused"}[objective]
+    settings = f"train.objective={objective}", section, "checkpoint.keep_best={}"
+    record, config = {"config": tiny.config(*settings).model_dump()}, tiny.config(*settings, change)
+    assert any(alters_scores(each, config) for each in changes(record, config, {})) == expected
 
 
 def test_a_run_is_judged_by_its_reward_and_not_by_its_loss(tmp_path):
