@@ -117,7 +117,7 @@ class CallFormat:
             if not (isinstance(item, dict) and isinstance(item.get(self._name_key), str)):
                 raise ValueError(item)
             keys = (self._arguments_key, "arguments", "parameters")
-            arguments = next((item[key] for key in keys if key in item), {})
+            arguments: object = next((item[key] for key in keys if key in item), {})
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             if not isinstance(arguments, dict):
                 raise ValueError(arguments)
