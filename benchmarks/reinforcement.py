@@ -1,7 +1,7 @@
 """Whether GRPO learns: a tiny model to reverse digits, and SmolLM2 to answer word problems.
 
 `reverse` stops fine-tuning as soon as 18% of the answers are right, and leaves the rest to a
-reward of 1 for an exact answer. Its control has the same rewards, shuffled within each batch.
+reward for each right digit. Its control has the same rewards, shuffled within each batch.
 `kernels` is for a GPU, and needs no download: a random model is rewarded for writing letters.
 """
 
@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,7 +27,7 @@ Records = list[dict[str, str]]
 
 _FIRST_ACCURACY = 0.18
 _TUNING = {
-    "model": {"family": "gpt2", "layers": 2, "dim": 64, "heads": 4, "mlp_dim": 64},
+    "model": {"family": "gpt2", "layers": 2, "dim": 96, "heads": 12, "mlp_dim": 96},
     "data": {"tokenizer": "bytes", "seq_len": 16, "pack": False, "eval_fraction": 0},
     "train": {"objective": "sft", "steps": 625, "batch_size": 32},
     "optimizer": {"lr": 1e-3},
@@ -43,7 +44,6 @@ _REVERSING = {
     "checkpoint": {"every": None},
     "log": {"every": 100},
 }
-_REWARDS = {"exact": "exact_match", "shuffled": "benchmarks.reinforcement:shuffled"}
 _KERNELS = (
     "model={layers: 4, dim: 1024, heads: 8, kv_heads: 2, mlp_dim: 2816}",
     *("data.tokenizer=bytes", "data.seq_len=512", "train.steps=30", "train.microbatches=2"),
@@ -82,8 +82,14 @@ def word_problems() -> Records:
     return random.Random(0).sample(problems, len(problems))
 
 
+def right_digits(completions: list[str], answer: list[str], **_: Any) -> list[float]:
+    """The share of places at which a completion has the answer's digit, over the longer one."""
+    pairs = zip(completions, answer, strict=True)
+    return [statistics.fmean(a == b for a, b in zip_longest(*pair)) for pair in pairs]
+
+
 def shuffled(completions: list[str], answer: list[str], **_: Any) -> list[float]:
-    rewards = [float(given == right) for given, right in zip(completions, answer, strict=True)]
+    rewards = right_digits(completions, answer)
     return random.Random("".join(completions)).sample(rewards, len(rewards))
 
 
@@ -126,9 +132,9 @@ def reverse(seed: int, overrides: list[str], has_control: bool, folder: Path) ->
     tuned = jaxtrain.train(_TUNING, settings("sft", f"train.steps={steps}"), file).model
     tuned.save(folder / "tuned")
     report(seed=seed, sft_steps=steps, accuracy=greedy_accuracy(tuned, [*held_out]))
-    for name, reward in [*_REWARDS.items()][: 1 + has_control]:
-        start = f"model.pretrained={folder / 'tuned'}"
-        given = settings(name, start, f"grpo.rewards=[{reward}]", *overrides)
+    for name in ("right_digits", "shuffled")[: 1 + has_control]:
+        reward = f"grpo.rewards=[benchmarks.reinforcement:{name}]"
+        given = settings(name, f"model.pretrained={folder / 'tuned'}", reward, *overrides)
         started = time.monotonic()
         result = jaxtrain.train(_REVERSING, given, problems)
         seconds, accuracy = time.monotonic() - started, greedy_accuracy(result.model, [*held_out])
