@@ -1,4 +1,4 @@
-"""Whether GRPO learns: a tiny model to reverse digits, and SmolLM2 to answer word problems.
+"""Whether GRPO learns: a tiny model to reverse digits, and SmolLM2 to do sums.
 
 `reverse` stops fine-tuning as soon as 18% of the answers are right, and leaves the rest to a
 reward for each right digit. Its control has the same rewards, shuffled within each batch.
@@ -55,12 +55,6 @@ _KERNELS = (
 )
 _WIDEST_GAP = 2**-4
 """In nats: a few roundings in bfloat16 of a logit of about 4."""
-_STORIES = (
-    ("A shelf holds {} books, and {} more are added. How many books are on it now?", 1),
-    ("A bus has {} passengers, and {} get off. How many passengers are left?", -1),
-    ("A farm has {} sheep and {} goats. How many animals does it have?", 1),
-    ("A rope is {} metres long, and {} metres are cut off. How many metres remain?", -1),
-)
 
 
 def reversals(count: int) -> Records:
@@ -72,10 +66,10 @@ def reversals(count: int) -> Records:
     return [{"prompt": f"{digits}=", "completion": digits[::-1]} for digits in shuffled]
 
 
-def word_problems() -> Records:
+def sums() -> Records:
     problems = [
-        {"question": story.format(a, b), "answer": str(a + sign * b)}
-        for story, sign in _STORIES
+        {"question": f"What is {a} {sign} {b}?", "answer": str(a + b if sign == "+" else a - b)}
+        for sign in "+-"
         for a in range(11, 50)
         for b in range(2, 10)
     ]
@@ -142,13 +136,9 @@ def reverse(seed: int, overrides: list[str], has_control: bool, folder: Path) ->
 
 
 def answer(overrides: list[str], folder: Path) -> None:
-    problems = [
-        {"prompt": [{"role": "user", "content": each["question"]}], "answer": each["answer"]}
-        for each in word_problems()
-    ]
+    problems = sums()
     settings = [
-        *("train.epochs=null", "train.steps=20", "train.batch_size=4", "grpo.max_tokens=32"),
-        *("grpo.rewards=[math]", "eval.every=10", "eval.at_start=true", "sample=null"),
+        *("train.epochs=null", "train.steps=30", "grpo.max_tokens=20", "eval.every=null"),
         f"run.dir={folder / 'run'}",
     ]
     started = time.monotonic()

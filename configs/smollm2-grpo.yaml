@@ -1,8 +1,8 @@
-# Tunes adapters on SmolLM2 towards giving each record's `answer`. Give it data.train.
+# Tunes adapters on SmolLM2 to solve maths problems. Give it data.train, and install jaxtrain[math].
 extends: smollm2-lora.yaml
 train: {objective: grpo, batch_size: 4, microbatches: 4}
-grpo: {rewards: [exact_match], group_size: 8, max_tokens: 64}
-optimizer: {lr: 5e-5}
+grpo: {rewards: [math], group_size: 8, max_tokens: 64, temperature: 0.7}
+optimizer: {lr: 3e-4}
 schedule: {name: constant}
 eval: {every: 20, max_rows: 128}
 checkpoint: {every: 20}
