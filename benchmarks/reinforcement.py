@@ -146,6 +146,9 @@ def answer(overrides: list[str], folder: Path) -> None:
     for row in result.metrics:
         report(**{k: v for k, v in row.items() if k == "step" or k.endswith(("reward", "ated"))})
     report(seconds=time.monotonic() - started, **_medians(result))
+    questions = [each["question"] for each in problems[:6]]
+    replies = cast(list[jaxtrain.Completion], result.model.generate(questions, 20, chat=True))
+    report(**{question: reply.text for question, reply in zip(questions, replies, strict=True)})
 
 
 def letters(completion_ids: list[list[int]], **_: Any) -> list[float]:

@@ -13,6 +13,11 @@ from jaxtrain.training.rl.bundled_rewards import AnswerReward, after_thinking, m
 
 _COMMANDS = re.compile(r"\\(text\w*|mathrm|mbox|begin|end|operatorname)\s*\{[^{}]*\}|\\[A-Za-z]+")
 _PROSE = re.compile(r"[^\W\d_]{4}|[^\W\d_]{2} [^\W\d_]{2}|(?<!\\)(\$|\\[(\[])")
+_SCIENTIFIC = re.compile(r"\\(times|cdot)\s*10\^.*")
+_ARITHMETIC = re.compile(
+    r"[\d)]\s*\^\s*[-({]*\d|[\d)}]\s*([-+*]|\\(times|cdot|div))\s*[-({]*(\d|\\frac)"
+    r"|\\(sqrt|binom)|\d!"
+)
 _CACHED = 4096
 
 
@@ -47,11 +52,13 @@ class MathReward(AnswerReward):
         if (answer := self._parsed(reply)) is None:
             return None
         verify, gold = self._library.verify, self._parsed(reference)
-        verdict = self._limited(verify, gold, answer, timeout_seconds=self._seconds)
+        if not answer or _is_unfinished(answer[1], gold[0]):
+            return False
+        verdict = self._limited(verify, gold[:1], answer[:1], timeout_seconds=self._seconds)
         return None if verdict is None else bool(verdict)
 
     def _parse(self, text: str) -> Any:
-        """A list with the text's answer, if it has one. None if that took too long."""
+        """The text's answer as a value and as written, or nothing. None if that took too long."""
         marked = marked_answer(text := after_thinking(text))
         answer = text.strip() if marked is None else marked
         readings = [answer]
@@ -61,13 +68,8 @@ class MathReward(AnswerReward):
         elif marked:
             readings.append(rf"\boxed{{{answer}}}")
         for reading in readings:
-            found = self._limited(
-                self._library.parse,
-                reading,
-                fallback_mode="no_fallback",
-                parsing_timeout=self._seconds,
-            )
-            if found is None or found:
+            found = self._limited(self._library.parse, reading, parsing_timeout=self._seconds)
+            if found is None or len(found) == 2:
                 return found
         return []
 
@@ -79,3 +81,15 @@ class MathReward(AnswerReward):
             return None
         except Exception:
             return []
+
+
+def _is_unfinished(answer: str, reference: Any) -> bool:
+    """Whether arithmetic is left to do where the reference is a number.
+
+    math-verify would do it, so a model could score by repeating the question.
+    """
+    if not getattr(reference, "is_Number", False):
+        return False
+    result = _SCIENTIFIC.sub("", answer.rpartition("=")[2])
+    is_quotient = reference.is_Integer and ("/" in result or "frac" in result)
+    return bool(is_quotient or _ARITHMETIC.search(result))

@@ -114,9 +114,35 @@ def test_math_compares_values():
     assert [(*case[:2], score(MathReward, *case[:2])) for case in cases] == cases
 
 
+def test_math_gives_nothing_for_a_repeat_of_the_question():
+    unfinished = {
+        "27 - 7 is a classic problem.": 20,
+        r"\boxed{17 + 6}": 23,
+        "So $x = 17+6$.": 23,
+        r"\boxed{3 \times 4}": 12,
+        r"\boxed{84/4}": 21,
+        "Take 84/4 and see.": 21,
+        r"\boxed{2^{10}}": 1024,
+        r"\boxed{\frac{1}{4} + \frac{1}{4}}": r"\frac{1}{2}",
+    }
+    finished = {
+        "27 - 7 = 20.": 20,
+        "So $17+6=23$.": 23,
+        r"\boxed{-3}": -3,
+        r"\boxed{-\frac{3}{4}}": -0.75,
+        r"\boxed{1.5 \times 10^{3}}": 1500,
+        r"\boxed{90^\circ}": 90,
+        r"\boxed{5 \text{ cm}^2}": 5,
+        r"\boxed{2^{10}}": "2^{10}",
+        r"\boxed{1 + \sqrt{2}}": r"\sqrt{2} + 1",
+    }
+    assert [case for case in unfinished.items() if score(MathReward, *case) != 0] == []
+    assert [case for case in finished.items() if score(MathReward, *case) != 1] == []
+
+
 def test_math_fails_on_what_it_cannot_check_in_time_and_runs_no_code(tmp_path, monkeypatch):
     with pytest.raises(TimeoutError, match="in 1 s"):
-        score(MathReward, r"\boxed{9^{9^{9^{9}}} + 1}", "1", seconds=1)
+        score(MathReward, r"\boxed{9^{9^{9^{9}}} + 1}", "1 + 1", seconds=1)
     monkeypatch.chdir(tmp_path)
     code = "open('ran','w').close()"
     for form in ("{}", r"\boxed{{{}}}", r"$\text{{{}}}$", "The answer is 1+{}", r"\max(1,{})"):
