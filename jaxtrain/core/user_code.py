@@ -58,7 +58,9 @@ class Factory(Section):
     """A factory and its arguments. In a config, a path alone stands for `{factory: path}`."""
 
     factory: ImportPath
+    """The class or the function to call, as `file.py:name` or `package.module:name`."""
     args: Json | None = None
+    """Its keyword arguments."""
 
     @model_validator(mode="before")
     @classmethod

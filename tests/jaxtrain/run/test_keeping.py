@@ -51,7 +51,7 @@ def shared_step(run):
         step = _STEPS[key] = jaxtrain.build_step(run.config, run.mesh)
         if not run.config.model.pretrained:
             state = step.init({})
-            step.init = lambda _: state
+            step.init = lambda *_: state
     return _STEPS[key]
 
 
