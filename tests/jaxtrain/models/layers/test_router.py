@@ -46,7 +46,7 @@ def build(routing):
 def route(routing, seq_len=16, is_training=True, x=X):
     is_real = np.arange(seq_len) < np.array(LENGTHS)[:, None]
     context = SimpleNamespace(
-        routes=None, shape=is_real.shape, is_real=is_real, is_training=is_training
+        routes=None, cache=None, shape=is_real.shape, is_real=is_real, is_training=is_training
     )
     context.execution = Execution()
     tokens = x[:, :seq_len].reshape(-1, DIM)
