@@ -138,6 +138,7 @@ def test_gpt_oss_20b_has_its_published_parameter_count(tmp_path):
 def choices(router, x):
     context = SimpleNamespace(shape=(1, len(x)), is_real=np.ones((1, len(x)), bool))
     context.is_training, context.execution = False, Execution()
+    context.routes = context.cache = None
     return jax.jit(lambda router, x: router(x, context)[0])(router, x).ravel().tolist()
 
 

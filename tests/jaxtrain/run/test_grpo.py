@@ -84,6 +84,7 @@ def one_device(monkeypatch):
     monkeypatch.setattr(jaxtrain.Config, "build_mesh", lambda self, some: build(self, some[:1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [PENDING, PLAIN], ids=["pending", "plain"])
 @pytest.mark.sweep("plain")
 def test_kills_in_sampling_and_in_training_change_no_bit(settings, unbroken):
