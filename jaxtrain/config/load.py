@@ -10,6 +10,7 @@ from jaxtrain.config.asked import as_own_config
 from jaxtrain.config.combinations import check_combinations
 from jaxtrain.config.messages import explain
 from jaxtrain.config.overrides import apply_override
+from jaxtrain.config.rl_checks import DROPOUTS
 from jaxtrain.config.schema import Config
 from jaxtrain.config.tree import Kind, Tree, extended, merge, read_tree
 from jaxtrain.core.errors import UserError
@@ -103,10 +104,9 @@ def with_pretrained(tree: Tree) -> Config:
         return validate(tree)
     assert isinstance(given, dict)
     # Dropout would be noise in every margin between replies, and a sampler or a reference has none.
-    rates = ("dropout", "attention_dropout", "embedding_dropout")
     objective = _text(tree.get("train"), "objective")
     compares = compares_replies(objective) or objective == "grpo"
-    defaults: Tree = dict.fromkeys(rates if compares else (), 0.0)
+    defaults: Tree = dict.fromkeys(DROPOUTS if compares else (), 0.0)
     head = {"head": "score"} if objective == "reward" and not given.get("head") else {}
     sections = {"model": pretrained.complete(defaults | given | head)}
     init, brought = _text(tree.get("lora"), "init"), set[tuple[str, str]]()

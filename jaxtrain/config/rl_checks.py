@@ -4,14 +4,15 @@ from jaxtrain.config.schema import Config
 from jaxtrain.core.errors import UserError
 from jaxtrain.models.families.moe import MoeFamily
 
-_DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
+DROPOUTS = ("dropout", "attention_dropout", "embedding_dropout")
+"""The keys of `model` that are rates of dropout."""
 
 
 def check_grpo(config: Config) -> None:
     if not config.grpo:
         return
     model = dict(config.model)
-    rates = {f"model.{key}": model.get(key) for key in _DROPOUTS}
+    rates = {f"model.{key}": model.get(key) for key in DROPOUTS}
     for key, rate in (rates | {"lora.dropout": config.lora and config.lora.dropout}).items():
         if rate:
             raise UserError(

@@ -138,3 +138,8 @@ def offsets_in_segments(segments: jax.Array) -> jax.Array:
     index = jnp.arange(segments.shape[1], dtype=jnp.int32)
     is_first = segments != jnp.roll(segments, 1, axis=1)
     return index - jax.lax.cummax(jnp.where(is_first, index, 0), axis=1)
+
+
+def segment_sums(values: jax.Array, ids: jax.Array, count: int) -> jax.Array:
+    """Sums `[batch, seq_len]` by id to `[batch, count]`. Padding's negative ids are left out."""
+    return jax.vmap(lambda x, own: jax.ops.segment_sum(x, own, count))(values, ids)

@@ -228,13 +228,16 @@ def assemble(
     else:
         subsets, held_out = _split(inputs.train, stores, config, rules)
 
-    weights = [
-        Fraction(str(source.weight or len(subset.sequences)))
-        for source, subset in zip(config.sources(), subsets, strict=True)
-    ]
-    shares = [weight / sum(weights) for weight in weights]
+    shares = mixture_shares(config, [len(subset.sequences) for subset in subsets])
     used = _used_tokenizer(tokenizer, config, [*chain(*stores), *eval_stores])
     return Corpus(objective, subsets, shares, held_out, used, config, inputs.notes, rules)
+
+
+def mixture_shares(config: DataConfig, sizes: list[int]) -> list[Fraction]:
+    """Each source's share of the training examples: by its weight, and else by its size."""
+    pairs = zip(config.sources(), sizes, strict=True)
+    weights = [Fraction(str(source.weight or size)) for source, size in pairs]
+    return [weight / sum(weights) for weight in weights]
 
 
 def prepare_eval(config: DataConfig, objective: str, limit: int | None = None) -> Corpus:

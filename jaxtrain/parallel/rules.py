@@ -52,7 +52,8 @@ FOLDED_RULES = RULES | {
 
 GATHERED = "gathered"
 """A marker axis of size 1. On a mesh that has it, FSDP shards no weight: it is for decoding."""
-_FSDP_NAMES = ("embed", "expert_embed")
+FSDP_NAMES = ("embed", "expert_embed")
+"""The logical axes that FSDP splits, and gathers for each use."""
 
 Names = tuple[str | None, ...]
 """One logical name for each axis of an array; None for an axis that is replicated."""
@@ -61,7 +62,7 @@ Names = tuple[str | None, ...]
 def mesh_axes(name: str | None) -> tuple[str, ...]:
     """The mesh axes, of more than one device, that shard a logical axis."""
     sizes = jax.sharding.get_abstract_mesh().shape
-    if GATHERED in sizes and name in _FSDP_NAMES:
+    if GATHERED in sizes and name in FSDP_NAMES:
         return ()
     rules = FOLDED_RULES if FOLDED in sizes else RULES
     return tuple(axis for axis in (rules[name] if name else ()) if sizes.get(axis, 1) > 1)

@@ -60,8 +60,9 @@ class Estimator:
         memories = (self.device_bytes(choice, rank) for rank in ranks)
         fullest = max(memories, key=lambda kinds: sum(kinds.values()))
         host = max(host_bytes(self.work, choice, rank) for rank in ranks)
-        state, sampling = state_bytes(self.work, choice, ranks[0]), Bytes()
+        sampling = Bytes()
         if self._sampling:
+            state = state_bytes(self.work, choice, ranks[0])
             sampling = state | self._sampling.bytes(choice, sum(state.values()))
         time = {k: v for k, v in (time | self._sampling_time(choice)).items() if v > 0}
         return Estimate(choice, fullest, host, time, sampling)

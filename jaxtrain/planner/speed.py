@@ -6,11 +6,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+from jaxtrain.parallel.rules import FSDP_NAMES
 from jaxtrain.planner import hardware
 from jaxtrain.planner.choice import Choice, Grid
 from jaxtrain.planner.hardware import LAUNCH_SECONDS, Hardware
 from jaxtrain.planner.memory import saved_bytes
-from jaxtrain.planner.workload import GATHERED, Weight, Workload
+from jaxtrain.planner.workload import Weight, Workload
 
 HIDDEN = 0.8
 """The share of a transfer that compute can overlap. They compete for cores and for memory."""
@@ -225,7 +226,7 @@ class Speed:
         """The seconds to all-gather a layer's weights, and to reduce-scatter their gradients."""
         work, machine, gather, scatter = self._work, self.machine, 0.0, 0.0
         for weight, count in work.layer:
-            for name in (name for name in weight.names if name in GATHERED):
+            for name in (name for name in weight.names if name in FSDP_NAMES):
                 size = count * math.prod(weight.local(grid))
                 axes = self._gathered_over(grid, name, zero, keep_gathered)
                 is_fp8 = weight.is_low_precision and work.config.precision.matmul == "fp8"

@@ -10,6 +10,7 @@ import jax
 
 from jaxtrain.config import Config
 from jaxtrain.config.build import unsharded_state
+from jaxtrain.config.objective import needs_reference
 from jaxtrain.config.teacher import as_run
 from jaxtrain.core.types import Shape
 from jaxtrain.models.families.moe import MoeFamily
@@ -18,16 +19,12 @@ from jaxtrain.models.layers.kv_cache import CacheSpec
 from jaxtrain.models.linear_attention_config import RecurrentConfig
 from jaxtrain.models.precision.quantised import is_packed
 from jaxtrain.optim.groups import build_optimizer
-from jaxtrain.parallel.rules import Names
+from jaxtrain.parallel.rules import FSDP_NAMES, Names
 from jaxtrain.planner.choice import Choice, Grid
 from jaxtrain.training.abstract_state import AbstractState
-from jaxtrain.training.objectives import REFERENCE
 from jaxtrain.training.objectives.registry import POST_TRAINING
 from jaxtrain.training.pipeline.costs import output_head, part_costs
 from jaxtrain.training.pipeline.simulate import Cost
-
-GATHERED = ("embed", "expert_embed")
-"""The logical axes that FSDP splits, and gathers for each use."""
 
 
 class Weight(NamedTuple):
@@ -54,7 +51,7 @@ class Weight(NamedTuple):
     def local(self, grid: Grid) -> tuple[int, ...]:
         """Its shape on a device, after FSDP's all-gather."""
         pairs = zip(self.shape, self.names, strict=False)
-        return tuple(-(-size // grid.shards(None if n in GATHERED else n)) for size, n in pairs)
+        return tuple(-(-size // grid.shards(None if n in FSDP_NAMES else n)) for size, n in pairs)
 
 
 Part = tuple[tuple[Weight, float], ...]
@@ -132,7 +129,7 @@ class Workload:
         self.batch_size = config.train.sequences // (config.islands.count if config.islands else 1)
         section = getattr(config, name) if name in POST_TRAINING else None
         objective = section and POST_TRAINING[name](section)
-        self.has_reference = bool(objective and REFERENCE in objective.frozen_models)
+        self.has_reference = bool(objective and needs_reference(objective))
         self._has_prepass = bool(objective and objective.prepass)
         abstract = abstract or unsharded_state(
             config, build_optimizer(config.optimizer), self.has_reference
@@ -245,7 +242,7 @@ class Workload:
             if weight.module == "adapter" or len(weight.shape) < 2:
                 continue
             if weight.is_expert:
-                is_wide = weight.names[1] in GATHERED
+                is_wide = weight.names[1] in FSDP_NAMES
                 inside += count * copies * weight.local(grid)[2] * is_wide
                 continue
             sides = zip(weight.shape, weight.names, strict=False)

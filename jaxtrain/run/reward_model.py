@@ -51,10 +51,15 @@ def find_reward_model(entry: RewardConfig, dtype: str) -> SavedModel:
     return replace(saved, config=amend(saved.config, precision=_held(saved.config)))
 
 
+def model_entries(config: Config) -> list[RewardConfig]:
+    """The entries of `grpo.rewards` that are models."""
+    return [entry for entry in config.grpo.rewards if entry.model] if config.grpo else []
+
+
 def reward_model_sizes(config: Config) -> list[tuple[int, int]]:
     """The bytes of each model in `grpo.rewards`, and the width along which they are sharded."""
     sizes = []
-    for entry in (each for each in (config.grpo.rewards if config.grpo else ()) if each.model):
+    for entry in model_entries(config):
         own = find_reward_model(entry, config.train.dtype).config
         weights = jax.tree.leaves(unsharded_state(amend(own, precision=_held(own))).shapes.weights)
         sizes.append((sum(each.size * each.dtype.itemsize for each in weights), own.decoder.dim))

@@ -13,7 +13,7 @@ from jaxtrain.models.hf.provenance import has_weights, origin_of
 from jaxtrain.models.peft.weights import adapter_digest
 from jaxtrain.parallel.hosts import from_primary, together
 from jaxtrain.run.load_model import SavedModel
-from jaxtrain.run.reward_model import find_reward_model
+from jaxtrain.run.reward_model import find_reward_model, model_entries
 from jaxtrain.run.run_dir import Record
 
 
@@ -23,7 +23,7 @@ def reward_origins(config: Config, earlier: Record) -> dict[str, Json]:
     One that has changed since the `earlier` record, under the same name and `args`, is refused.
     """
     origins, known = {}, earlier.get("reward_models", {})
-    for entry in (each for each in (config.grpo.rewards if config.grpo else ()) if each.model):
+    for entry in model_entries(config):
         saved = together(partial(find_reward_model, entry, config.train.dtype))
         key = f"{entry.model} {hash_of(entry.args)}" if entry.args else entry.source
         if not (origin := from_primary(partial(_origin, saved, known.get(key)))):

@@ -174,7 +174,7 @@ class Writer:
             module,
             mesh,
             config.train.dtype,
-            partial(free_memory, mesh),
+            partial(_free_memory, mesh),
             choose_backend=paged_attention_backend,
         )
 
@@ -198,7 +198,7 @@ class Writer:
         return Completion(text, ids, reply.logprobs[:count], reply.finish_reason, reply.error)
 
 
-def free_memory(mesh: Mesh) -> int:
+def _free_memory(mesh: Mesh) -> int:
     """The bytes that are free on the fullest device. A CPU's devices share half of the host's."""
     devices = mesh.local_devices
     stats = [each for device in devices if (each := device.memory_stats())]

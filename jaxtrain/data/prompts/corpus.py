@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +12,7 @@ from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import explain_os_errors
 from jaxtrain.data.cache import hash_of
 from jaxtrain.data.config import DataConfig
-from jaxtrain.data.corpus import Corpus
+from jaxtrain.data.corpus import Corpus, mixture_shares
 from jaxtrain.data.discovery.inputs import Files, find_inputs
 from jaxtrain.data.example_types import Problem
 from jaxtrain.data.hf_datasets import Catalog
@@ -94,15 +93,10 @@ class PromptCorpus(Corpus):
         config = with_seq_len(self.config, self._sets, room)
         prompts = [fitting(source, config, room) for source in self.prompts]
         held_out = [fitting(each, config, room) for each in self.held_out_prompts]
-        weights = [
-            Fraction(str(source.weight or len(own.rows)))
-            for source, own in zip(config.sources(), prompts, strict=True)
-        ]
-        shares = [weight / sum(weights) for weight in weights]
         return replace(
             self,
             config=config,
-            shares=shares,
+            shares=mixture_shares(config, [len(source.rows) for source in prompts]),
             prompts=prompts,
             held_out_prompts=held_out,
             opening=room.opening,

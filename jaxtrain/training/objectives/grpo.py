@@ -5,11 +5,12 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.batch import Batch, TextBatch, as_text
+from jaxtrain.core.batch import Batch, TextBatch, as_text, segment_sums
 from jaxtrain.core.errors import UserError
 from jaxtrain.models.predictions import Predictions
 from jaxtrain.training.grpo_config import GrpoConfig
 from jaxtrain.training.objectives import REFERENCE, Terms, TokenObjective
+from jaxtrain.training.objectives.pairs import log_probs
 
 # The batch's extras, each float32 `[batch, seq_len]`, and aligned with the targets.
 ADVANTAGES = "advantages"
@@ -50,7 +51,7 @@ class GroupRelativePolicy(TokenObjective):
     def denominators(self, batch: TextBatch) -> Terms:
         tokens, config = batch.weights.sum(), self._config
         omitted = batch.extras.get(OMITTED, jnp.zeros(1))
-        lengths = _segment_sums(batch.weights, batch)
+        lengths = segment_sums(batch.weights, batch.segments, batch.segments.shape[1])
         completions = jnp.float32(jnp.sum(lengths > 0) + jnp.sum(omitted > 0))
         counts = {"sequence": completions, "constant": completions * config.max_tokens}
         metrics = ("clipped", "masked", "sampler_gap", *["kl"] * len(self.frozen_models))
@@ -59,8 +60,7 @@ class GroupRelativePolicy(TokenObjective):
 
     def score(self, predictions: Predictions, batch: TextBatch) -> jax.Array:
         """Each target's log-probability, at the sampler's temperature."""
-        tempered = predictions.tempered(self._config.temperature)
-        return -tempered.token_losses(batch.targets, where=batch.weights != 0)
+        return log_probs(predictions.tempered(self._config.temperature), batch)
 
     def sums(self, predictions: Predictions, batch: TextBatch) -> Terms:
         config, extras, weights = self._config, batch.extras, batch.weights
@@ -90,12 +90,7 @@ class GroupRelativePolicy(TokenObjective):
         return {name: jnp.sum(values * weights) for name, values in terms.items()}
 
 
-def _segment_sums(values: jax.Array, batch: TextBatch) -> jax.Array:
-    """Sums `[batch, seq_len]` by segment id, to the same shape. Padding is left out."""
-    most = values.shape[1]
-    return jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids, most))(values, batch.segments)
-
-
 def _of_own_segment(values: jax.Array, batch: TextBatch) -> jax.Array:
     """At each position, the sum over its segment."""
-    return jnp.take_along_axis(_segment_sums(values, batch), jnp.maximum(batch.segments, 0), axis=1)
+    sums = segment_sums(values, batch.segments, values.shape[1])
+    return jnp.take_along_axis(sums, jnp.maximum(batch.segments, 0), axis=1)

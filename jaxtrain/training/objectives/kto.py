@@ -7,7 +7,7 @@ undesirable reply. The ids of a sequence rise, by 1 to 3 at a time.
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.batch import Batch, TextBatch, as_text
+from jaxtrain.core.batch import Batch, TextBatch, as_text, segment_sums
 from jaxtrain.core.section import Positive, Section
 from jaxtrain.models.predictions import Predictions
 from jaxtrain.training.objectives import PREPASS, REFERENCE, Terms
@@ -101,8 +101,7 @@ class KahnemanTversky(_LogRatios):
 def _by_example(values: jax.Array, batch: TextBatch) -> jax.Array:
     """Sums `[batch, seq_len]` to `[batch, seq_len, 2]`, by segment: desirable, then undesirable."""
     rows, most = values.shape
-    sums = jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids, 2 * most))(values, batch.segments)
-    return sums.reshape(rows, most, 2)
+    return segment_sums(values, batch.segments, 2 * most).reshape(rows, most, 2)
 
 
 def _is_example(batch: TextBatch) -> jax.Array:

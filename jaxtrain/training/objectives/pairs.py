@@ -6,7 +6,7 @@ Pair `k` of a sequence is its segments `2k`, the chosen side, and `2k + 1`, the 
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.batch import TextBatch
+from jaxtrain.core.batch import TextBatch, segment_sums
 from jaxtrain.models.predictions import Predictions
 from jaxtrain.training.objectives import Terms, TokenObjective
 
@@ -34,8 +34,7 @@ def log_probs(predictions: Predictions, batch: TextBatch) -> jax.Array:
 
 def by_pair(values: jax.Array, batch: TextBatch) -> jax.Array:
     """Sums `[batch, seq_len]` to `[batch, most pairs]`. Padding's negative ids are left out."""
-    most = -(-values.shape[1] // 2)
-    return jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids // 2, most))(values, batch.segments)
+    return segment_sums(values, batch.segments // 2, -(-values.shape[1] // 2))
 
 
 def by_side(values: jax.Array, batch: TextBatch) -> tuple[jax.Array, jax.Array]:
