@@ -123,6 +123,14 @@ class DataConfig(Section):
     """Reasoning is trained in the template's own form, `inline` in `<think>` tags, or not."""
     seq_len: Annotated[int, Field(gt=0, le=2**24)] = 256
     """The sequence length, up to 2^24. By default [the examples' own](data.md#sequence-length)."""
+    patches: Annotated[int, Field(ge=0, le=2**24)] | None = None
+    """The room for pictures' patches in a sequence. By default it follows from the examples."""
+    image_folder: Text | None = None
+    """The folder that pictures' paths are relative to. By default that of the record's file."""
+    image_urls: bool = False
+    """Whether pictures at URLs are fetched."""
+    image_pixel_limit: Annotated[int, Field(gt=0, le=2**32)] = 2**27
+    """A picture of more pixels is refused before it is decoded."""
     pack: bool = True
     """Sequence packing: whether several documents or examples share a sequence."""
     overlong: Literal["cut", "drop"] | None = None

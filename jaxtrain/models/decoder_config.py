@@ -25,6 +25,7 @@ from jaxtrain.models.layers.rope import Rope
 from jaxtrain.models.layers.self_attention import effective_window, windowed
 from jaxtrain.models.linear_attention_config import LinearAttentionConfig
 from jaxtrain.models.sizes import Heads, Layers, TableSize, Width, check_divisor
+from jaxtrain.models.towers.config import TowerConfig
 from jaxtrain.parallel.context_attention import STRATEGIES, choose_strategy
 from jaxtrain.parallel.rules import check_divides, shards
 from kernels_pallas.attention import Call, Mask
@@ -102,6 +103,8 @@ class DecoderConfig(Section):
     """The epsilon of RMSNorm or LayerNorm."""
     init_std: Positive = 0.02
     """Standard deviation of the initial weights."""
+    vision: TowerConfig | None = None
+    """The vision tower and its projector, through which the model takes [pictures](pictures.md)."""
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:

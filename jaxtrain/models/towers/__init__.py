@@ -1,0 +1,1 @@
+"""The vision towers and projectors through which a decoder takes pictures."""
