@@ -11,7 +11,7 @@ from jaxtrain.core.batch import Batch, TextBatch, as_text, segment_sums
 from jaxtrain.core.section import Positive, Section
 from jaxtrain.models.predictions import Predictions
 from jaxtrain.training.objectives import PREPASS, REFERENCE, Terms
-from jaxtrain.training.objectives.mismatch import with_other_prompts
+from jaxtrain.training.objectives.mismatch import mismatched
 from jaxtrain.training.objectives.pairs import PreferenceObjective, log_probs
 
 _MARGIN_WEIGHTS = "margin_weights"
@@ -44,7 +44,7 @@ class ReferencePoint(_LogRatios):
     """KTO's estimate of the KL divergence: the mean log-ratio of replies to others' prompts."""
 
     def prepare(self, batch: Batch) -> TextBatch:
-        return with_other_prompts(as_text(batch))
+        return mismatched(as_text(batch))
 
     def denominators(self, batch: TextBatch) -> Terms:
         return {"loss": _is_example(batch).sum(dtype=jnp.float32)}

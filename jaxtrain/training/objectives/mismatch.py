@@ -1,63 +1,145 @@
-"""Gives each reply of a packed batch another example's prompt, for KTO's reference point.
+"""Pairs the replies of a packed batch with other examples' prompts, for KTO's reference point.
 
-A reply stays in its own place, so the new prompt must fit there. The examples are therefore put
-in the order of their prompts' lengths, and each takes the prompt of one a little before it.
+One of the two stays in its place, and the other must fit there. The examples are therefore put in
+the order of the lengths of what moves, and each takes that of one a little before it.
 """
 
 import jax
 import jax.numpy as jnp
 
-from jaxtrain.core.batch import PADDING, TextBatch, offsets_in_segments
+from jaxtrain.core.batch import PADDING, TextBatch, offsets_in_segments, segment_sums
+from jaxtrain.core.pictures import PICTURES, Pictures, pictures_of
 
 
-def with_other_prompts(batch: TextBatch) -> TextBatch:
-    """The batch with each reply, whole, after a prompt that is not its own.
+def mismatched(batch: TextBatch) -> TextBatch:
+    """The batch with whole replies after prompts that are not their own.
 
-    A prompt is the tokens before a segment's first target. A reply has the weight 0 if it finds
-    no other prompt, or has no room after the one that it finds.
+    A prompt is the tokens before a segment's first target. An example has the weight 0 if it finds
+    no partner with another prompt, or has no room for what that gives it.
     """
-    shape, is_token = batch.tokens.shape, batch.segments != PADDING
-    # Positions are numbered through the batch, and an example is known by its first one's number.
-    # The padding that follows an example is its room to grow.
-    place = jnp.arange(batch.tokens.size).reshape(shape)
-    is_first = is_token & (offsets_in_segments(batch.segments) == 0)
-    start = jax.lax.cummax(jnp.where(is_first, place, place[:, :1]), axis=1).ravel()
-    offset = place.ravel() - start
-    tokens, targets, _, segments, weights = map(jnp.ravel, batch[:5])
+    pictures = pictures_of(batch)
+    return _with_other_replies(batch, pictures) if pictures else _with_other_prompts(batch)
 
-    def by_example(values: jax.Array) -> jax.Array:
-        return jax.ops.segment_sum(values, start, len(start))
 
-    first_target = jax.ops.segment_min(jnp.where(weights > 0, offset, shape[1]), start, len(start))
-    prompt = jnp.minimum(first_target, shape[1]) + 1
-    digest = by_example(jnp.where(offset < prompt[start], _mixed(tokens, offset), 0))
-    partner = _partners(prompt, digest, is_example=prompt <= shape[1])[start]
-    own, new = prompt[start], prompt[partner]
+class _Examples:
+    """Positions are numbered through the batch, and an example is known by its first one's number.
 
-    in_reply = start + jnp.maximum(offset + own - new, 0)
-    size = by_example(is_token.ravel().astype(jnp.int32))[start] + new - own
-    room = by_example(jnp.ones_like(start))[start]
+    Each attribute has a value for each position. The padding after an example is its room to grow.
+    """
+
+    def __init__(self, batch: TextBatch) -> None:
+        seq_len, is_token = batch.tokens.shape[1], batch.segments != PADDING
+        place = jnp.arange(batch.tokens.size).reshape(batch.tokens.shape)
+        is_first = is_token & (offsets_in_segments(batch.segments) == 0)
+        self.start = start = jax.lax.cummax(jnp.where(is_first, place, place[:, :1]), 1).ravel()
+        self.offset = place.ravel() - start
+        targets = jnp.where(batch.weights.ravel() > 0, self.offset, seq_len)
+        self.prompt = jnp.minimum(jax.ops.segment_min(targets, start, len(start)), seq_len) + 1
+        """The length of the prompt that starts here, or more than a sequence's."""
+        self.size, self.room = self.count(is_token.ravel()), self.count(jnp.ones_like(start))
+
+    def sums(self, values: jax.Array) -> jax.Array:
+        """Each example's sum, at its first position."""
+        return jax.ops.segment_sum(values, self.start, len(self.start))
+
+    def count(self, is_counted: jax.Array) -> jax.Array:
+        """Each example's count, at all its positions."""
+        return self.sums(is_counted.astype(jnp.int32))[self.start]
+
+    def partners(self, marks: jax.Array, lengths: jax.Array, longest: int) -> jax.Array:
+        """Each example's partner. One of more than the `longest` length is its own."""
+        in_prompt = self.offset < self.prompt[self.start]
+        digest = self.sums(jnp.where(in_prompt, _mixed(marks, self.offset), 0))
+        return _partners(lengths, digest, is_example=lengths <= longest)[self.start]
+
+    def differ(self, marks: jax.Array, partner: jax.Array) -> jax.Array:
+        """Whether the partner has another prompt.
+
+        The tokens decide, and not the digests. One prompt may be the other less a token that has
+        merged with the reply's first.
+        """
+        shorter = jnp.minimum(self.prompt[self.start], self.prompt[partner])
+        others = marks.at[partner + self.offset].get(mode="clip")
+        return self.count((others != marks) & (self.offset < shorter)) > 0
+
+
+def _with_other_prompts(batch: TextBatch) -> TextBatch:
+    """Each reply stays in its example's place."""
+    examples, seq_len = _Examples(batch), batch.tokens.shape[1]
+    tokens, targets, positions, segments, weights = map(jnp.ravel, batch[:5])
+    start, offset = examples.start, examples.offset
+    partner = examples.partners(tokens, examples.prompt, seq_len)
+    own, new = examples.prompt[start], examples.prompt[partner]
+    size = examples.size + new - own
+    is_used = examples.differ(tokens, partner) & (own <= seq_len)
+    is_used &= (size <= examples.room) & (offset < size)
     others = tokens.at[partner + offset].get(mode="clip")
-    # Tokens decide, and not the digests. One prompt may be the other less a token that has merged
-    # with the reply's first.
-    differences = by_example(((others != tokens) & (offset < jnp.minimum(own, new))).astype(int))
-    is_used = (differences[start] > 0) & (own <= shape[1]) & (size <= room) & (offset < size)
 
     def moved(values: jax.Array) -> jax.Array:
-        return values.at[in_reply].get(mode="clip")
+        return values.at[start + jnp.maximum(offset + own - new, 0)].get(mode="clip")
 
     arrays = (
         jnp.where(is_used, jnp.where(offset < new, others, moved(tokens)), tokens),
         jnp.where(is_used, moved(targets), targets),
-        jnp.where(is_used, offset, batch.positions.ravel()),
+        jnp.where(is_used, offset, positions),
         jnp.where(is_used, segments[start], segments),
         jnp.where(is_used & (offset >= new - 1), moved(weights), 0),
     )
-    return TextBatch._make([*(array.reshape(shape) for array in arrays), batch.extras])
+    return TextBatch._make([*(x.reshape(batch.tokens.shape) for x in arrays), batch.extras])
+
+
+def _with_other_replies(batch: TextBatch, pictures: Pictures) -> TextBatch:
+    """Each prompt stays, since its pictures belong to its sequence.
+
+    So an example that has a picture after its first target is left out.
+    """
+    examples, (rows, seq_len) = _Examples(batch), batch.tokens.shape
+    tokens, targets, positions, segments, weights = map(jnp.ravel, batch[:5])
+    start, offset, sources = examples.start, examples.offset, pictures.sources.ravel()
+    own = examples.prompt[start]
+    is_movable = (own <= seq_len) & (examples.count((sources != PADDING) & (offset >= own)) == 0)
+    replies = jnp.where(is_movable & (offset == 0), examples.size - own, seq_len + 1)
+    marks = tokens.astype(jnp.uint32) + _picture_digests(pictures).ravel()
+    partner = examples.partners(marks, replies, seq_len)
+    size = own + replies[partner]
+    is_used = examples.differ(marks, partner) & (size <= examples.room) & (offset < size)
+    is_new, is_target = is_used & (offset >= own), is_used & (offset >= own - 1)
+
+    def moved(values: jax.Array) -> jax.Array:
+        return values.at[partner + examples.prompt[partner] + offset - own].get(mode="clip")
+
+    def by_row(values: jax.Array) -> jax.Array:
+        return values.reshape(rows, seq_len, *values.shape[1:])
+
+    arrays = (
+        jnp.where(is_new, moved(tokens), tokens),
+        jnp.where(is_target, moved(targets), targets),
+        jnp.where(is_used, offset, positions),
+        jnp.where(is_used, segments[start], segments),
+        jnp.where(is_target, moved(weights), 0),
+    )
+    axes = pictures.positions.reshape(rows * seq_len, -1)
+    onwards = axes.max(axis=1).at[start + own - 1].get(mode="clip") + offset - own + 1
+    pictures = pictures._replace(
+        positions=by_row(jnp.where(is_new[:, None], onwards[:, None], axes))
+    )
+    return TextBatch._make([*map(by_row, arrays), {**batch.extras, PICTURES: pictures}])
+
+
+def _picture_digests(pictures: Pictures) -> jax.Array:
+    """uint32 `[batch, seq_len]`: a hash of the picture that each token stands for, or 0."""
+    pixels, sources = pictures.pixels, pictures.sources
+    patches = _mixed(pixels, jnp.arange(pixels.shape[2])).sum(axis=2, dtype=jnp.uint32)
+    patches = _mixed(patches, offsets_in_segments(pictures.segments))
+    digests = segment_sums(patches, pictures.segments, pixels.shape[1])
+    # A token's picture is the number of pictures that end before its source.
+    ends = segment_sums(jnp.int32(pictures.spans == 0), sources, sources.shape[1]) > 0
+    numbers = jnp.take_along_axis(ends.cumsum(axis=1) - ends, jnp.maximum(sources, 0), axis=1)
+    return jnp.where(sources == PADDING, 0, jnp.take_along_axis(digests, numbers, axis=1))
 
 
 def _partners(length: jax.Array, digest: jax.Array, is_example: jax.Array) -> jax.Array:
-    """For each example, the one whose prompt it takes. Any other place takes its own.
+    """For each example, the one from which it takes. Any other place takes from itself.
 
     Sorting makes neighbours of equal prompts, and the order is rotated by the most that are equal.
     """

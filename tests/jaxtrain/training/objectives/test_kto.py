@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 
 from jaxtrain.core.batch import PADDING, TextBatch
-from jaxtrain.training.objectives.mismatch import with_other_prompts
+from jaxtrain.core.picture_format import Grid
+from jaxtrain.core.pictures import Picture, Placed, pictures_of, with_pictures
+from jaxtrain.models.towers.config import TowerConfig
+from jaxtrain.training.objectives import mismatch
 from tests.support import tiny
 
-mismatched = jax.jit(with_other_prompts)
+mismatched = jax.jit(mismatch.mismatched)
 
 
 def packed(*sequences, rows=8, seq_len=16):
@@ -75,6 +78,27 @@ def test_no_reply_keeps_its_prompt_however_the_batch_is_packed():
         assert all(prompt in prompts and prompt != own[reply] for prompt, reply in found)
         used.append(len(found))
     assert min(used) >= 8 and np.mean(used) > 12
+
+
+def test_a_prompt_keeps_its_pictures_and_takes_the_reply_of_one_that_differs_if_only_in_them():
+    form = TowerConfig(layers=1, dim=8, heads=1, patch=1, merge=1).picture_format()
+    red, blue = (Picture(np.full((4, 3), n, np.uint8), Grid(2, 2)) for n in (1, 2))
+
+    def shown(sequences, *placed):
+        rows = [[Placed(*each) for each in row] for row in placed]
+        return with_pictures(packed(*sequences), rows, 8, form)
+
+    late = [(red, [3])]  # Its reply has a picture, which cannot move.
+    placed = [(blue, [0]), (red, [5])], [(blue, [0])], [], late
+    found = mismatched(shown(["ppppa>x ppppa>yy", "pppp>zzz", "b>wwww", "cc>vppppv"], *placed))
+    assert examples_of(found) == ["ppppa>x", "pppp>yy", "b>zzz"]
+    expected = shown(["ppppa>x ppppa>x", "pppp>yy", "b>zzz"], *placed[:2])
+    is_read = expected.segments != PADDING
+    for name in ("sources", "spans", "positions"):
+        ours, theirs = (getattr(pictures_of(each), name)[is_read] for each in (found, expected))
+        np.testing.assert_array_equal(ours, theirs, name)
+    copies = shown(["ppppa>x", "ppppa>yy"], [(red, [0])], [(red, [0])])
+    assert examples_of(mismatched(copies)) == []
 
 
 def test_a_steps_reference_point_is_the_mean_log_ratio_of_the_whole_batchs_mismatches():
