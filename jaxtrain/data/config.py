@@ -205,7 +205,8 @@ class DataConfig(Section):
 
     def read_options(self, source: SourceConfig | None = None) -> ReadOptions:
         """How the files of `source` are read or, without one, those of `eval`."""
-        shared = {key: getattr(self, key) for key in _READER_KEYS}
+        keys = (*_READER_KEYS, "image_folder", "image_urls", "image_pixel_limit")
+        shared = {key: getattr(self, key) for key in keys}
         return ReadOptions(columns=source.columns if source else self.columns, **shared)
 
     def sources(self) -> list[SourceConfig]:

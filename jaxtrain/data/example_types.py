@@ -6,9 +6,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from jaxtrain.core.types import Json
+from jaxtrain.data.pictures.reference import PictureRef
 
 IGNORE_INDEX = -100
 """The label of a token that is not trained on, as in transformers."""
+PICTURE = "\ufdd4"
+"""What stands for each picture in text that takes no chat template. Unicode leaves it unused."""
 
 Message: TypeAlias = Json
 """A chat message: `role` (system, user, assistant or tool) and `content` (text).
@@ -16,6 +19,9 @@ Message: TypeAlias = Json
 An assistant's may have `tool_calls`, each `{"type": "function", "function": {"name": text,
 "arguments": mapping}}`, and `weight: 0` if it is not to be trained on. Other keys are passed on.
 Reasoning that the file had in a column or in a part of the content is in `reasoning_content`.
+
+The content of a turn with pictures, which is never an assistant's, is a list of parts:
+`{"type": "image"}` and `{"type": "text", "text": text}`.
 """
 
 
@@ -41,6 +47,8 @@ class Completion(NamedTuple):
 
     prompt: str
     completion: str
+    pictures: tuple[PictureRef, ...] = ()
+    """One for each `PICTURE` in the two texts, in order."""
 
 
 class Conversation(NamedTuple):
@@ -49,6 +57,8 @@ class Conversation(NamedTuple):
     """Each `{"type": "function", "function": schema}`."""
     template_args: Json | None = None
     """The record's own variables for the chat template, such as `enable_thinking`."""
+    pictures: tuple[PictureRef, ...] = ()
+    """One for each image part of the messages, in order."""
 
 
 class Preference(NamedTuple):
@@ -77,6 +87,22 @@ class Labelled(NamedTuple):
 
 
 Example = Document | Completion | Conversation | Preference | Tokens | Labelled
+
+
+def pictures_in(example: object) -> tuple[PictureRef, ...]:
+    """The pictures of an example or a prompt. Of a pair, each side's in turn."""
+    if isinstance(example, Labelled):
+        return pictures_in(example.example)
+    if isinstance(example, Preference):
+        return example.chosen.pictures + example.rejected.pictures
+    return example.pictures if isinstance(example, Completion | Conversation) else ()
+
+
+def text_of(content: str | list[Json], picture: str = "") -> str:
+    """A turn's content as text, with `picture` where each picture stands."""
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text", picture) for part in content)
 
 
 class Problem(NamedTuple):

@@ -78,7 +78,7 @@ class FieldCheck:
 
     def _probe(self, conversation: Conversation, is_prompt: bool) -> set[str] | None:
         """The probe words that are rendered, or None if the template insists on the real texts."""
-        messages, tools, arguments = conversation
+        messages, tools, arguments, _ = conversation
         structure = hash((*map(_structure, messages), bool(tools), repr(arguments), is_prompt))
         if structure not in self._written:
             if len(self._written) == _STRUCTURES_KEPT:

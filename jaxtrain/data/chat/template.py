@@ -84,7 +84,7 @@ class Template:
             marks.append((length, _final(caller())))
             return marks[-1][1]
 
-        messages, tools, arguments = conversation
+        messages, tools, arguments, _ = conversation
         variables = {"documents": None, **self.variables, **(arguments or {}), "tools": tools}
         self.sandbox.reset_limits(messages, variables)
         self.sandbox.trusted = visit

@@ -5,7 +5,6 @@ import json
 import logging
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -86,7 +85,7 @@ def build_prompt_store(files: Files, tokenizer: Tokenizer, has_environment: bool
         with snapshot.unchanged():
             _Writer(files, tokenizer, has_environment).write(folder)
 
-    options = asdict(files.options)
+    options = files.options.text_key
     key = [snapshot.hash(), formats, options, tokenizer.fingerprint, has_environment, _RULES]
     return cached("prompts", key, write, partial(PromptStore, files=files.paths), files.paths)
 
@@ -109,6 +108,7 @@ class _Writer:
         with (folder / "ids.bin").open("wb") as ids, (folder / "records.jsonl").open("wb") as lines:
             for (place, record, _, is_templated), own in self._encoded():
                 prompt = record.text or record.prompt
+                prompt = prompt if isinstance(prompt, str) else prompt[:3]
                 lines.write(json.dumps([place, prompt, record.columns]).encode() + b"\n")
                 ids.write(own.data)
                 # Where a record is, and the order of its keys, change nothing that is trained on.

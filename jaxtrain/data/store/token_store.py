@@ -12,7 +12,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -163,7 +163,7 @@ def build_store(
         _write_metadata(path, parts, encoder.kinds, encoder.notes)
 
     formats, read = [format_of(path) for path in files], partial(read_store, files=files)
-    key = [snapshot.hash(), formats, asdict(options), tokenizer.fingerprint, reading.store]
+    key = [snapshot.hash(), formats, options.text_key, tokenizer.fingerprint, reading.store]
     if began_under < TOKEN_RULES and (
         earlier := find_cached("tokens", [*key, _EARLIER_TOKEN_RULES], read, snapshot.files)
     ):

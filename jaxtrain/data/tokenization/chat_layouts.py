@@ -75,7 +75,7 @@ class ChatLayouts:
         """By shape: its layout, or how often it has come so far, or None if it has no layout."""
 
     def write(self, side: Conversation, trained: int, note: Callable[[str], None]) -> MaskedText:
-        messages, tools, arguments = side
+        messages, tools, arguments, _ = side
         # Each message has a role and a text, so the sum shows that none has more.
         is_plain = sum(map(len, messages)) == 2 * len(messages) <= 2 * _MOST_MESSAGES
         texts = [*map(_content, messages)] if is_plain and tools is None and not arguments else []

@@ -1,0 +1,1 @@
+"""Finds, decodes and resizes the pictures that records hold."""
