@@ -4,31 +4,29 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-import chex
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain.core.batch import LOGIT_COUNTS, TextBatch, count_tokens, offsets_in_segments
+from jaxtrain.core.batch import LOGIT_COUNTS, TextBatch, count_tokens
 from jaxtrain.core.stacks import unstack
 from jaxtrain.models.block import Block, Stream
 from jaxtrain.models.block_execution import execute_blocks
 from jaxtrain.models.decoder_config import DecoderConfig
+from jaxtrain.models.decoder_context import decoder_context, document_mask
 from jaxtrain.models.layers.context import Context, Execution
-from jaxtrain.models.layers.distinct_tokens import DISTINCT, DISTINCT_COUNTS, DistinctTokens
+from jaxtrain.models.layers.distinct_tokens import DISTINCT_COUNTS
 from jaxtrain.models.layers.dropout import dropout
 from jaxtrain.models.layers.moe import MoE
 from jaxtrain.models.layers.norm import Norm
 from jaxtrain.models.layers.rng_streams import GroupedRngs
-from jaxtrain.models.layers.rope import document_lengths
-from jaxtrain.models.layers.router import Aux, load_metrics, replayed
+from jaxtrain.models.layers.router import Aux, load_metrics
 from jaxtrain.models.layers.score_head import SCORE, ScoreHead, Scores
 from jaxtrain.models.layers.vocabulary import Vocabulary
 from jaxtrain.models.layers.weights import named_weights
 from jaxtrain.models.predictions import FusedHead
 from jaxtrain.models.protocol import Model
-from jaxtrain.parallel.rules import Names, constrain
-from kernels_pallas.attention import Mask
+from jaxtrain.parallel.rules import Names
 
 MakeBlock = Callable[[nnx.Rngs], Block]
 
@@ -68,23 +66,7 @@ class Decoder(Model):
         self.score = nnx.data(ScoreHead(config.dim, config.init_std, rngs) if config.head else None)
 
     def context(self, batch: TextBatch, keys: jax.Array | None, execution: Execution) -> Context:
-        """The mask, RoPE's angles and dropout's keys, for a batch of `[batch, seq_len]` arrays."""
-        chex.assert_rank(batch.tokens, 2)
-        chex.assert_equal_shape([batch.tokens, batch.positions, batch.segments])
-        (sequences, length), parallel = batch.tokens.shape, execution.context_parallel
-        ropes, distinct = self.config.ropes(), batch.extras.get(DISTINCT, DistinctTokens())
-        places = [parallel.split(x).ravel() for x in (batch.positions, document_lengths(batch))]
-        rotations = tuple(rope.at(*distinct.select(places)) for rope in ropes)
-        if keys is not None:
-            chex.assert_shape(keys, (sequences,))
-            keys = jax.vmap(lambda key: jax.random.split(key, length))(keys)
-            keys = constrain(distinct.select(parallel.split(keys).ravel()), "tokens")
-        mask = _mask(batch)
-        if parallel.devices > 1:
-            mask = mask.with_positions(sequences, length, length)
-        mask, offsets = jax.tree.map(parallel.split, (mask, offsets_in_segments(batch.segments)))
-        routes = replayed(batch, parallel)
-        return Context(ropes, rotations, mask, offsets, keys, execution, routes, distinct=distinct)
+        return decoder_context(self.config, batch, keys, execution)
 
     def embed(self, batch: TextBatch, context: Context) -> Stream:
         split, dtype = context.execution.context_parallel.split, jnp.dtype(context.execution.dtype)
@@ -201,7 +183,7 @@ class Decoder(Model):
         total, trained = products(sizes), products(sizes.keys() - {*frozen})
         attention = jnp.float32(0)
         for each, layers in Counter(config.attention_layers(length)).items():
-            pairs = each.count_pairs(_mask(batch))
+            pairs = each.count_pairs(document_mask(config, batch))
             attention += 2.0 * layers * config.heads * (each.key_dim + each.value_dim) * pairs
         attention += sum(each.flops for each in config.linear_layers()) * tokens
         return {
@@ -248,7 +230,3 @@ def _draw_blocks(makers: Sequence[MakeBlock], rngs: nnx.Rngs) -> list[Block]:
         stacked = jax.vmap(lambda key, make=make: make(nnx.Rngs(key)))(keys[jnp.array(layers)])
         blocks.update(zip(layers, unstack(stacked, len(layers)), strict=True))
     return [blocks[layer] for layer in range(len(makers))]
-
-
-def _mask(batch: TextBatch) -> Mask:
-    return Mask(causal=True, q_segments=batch.segments, kv_segments=batch.segments)

@@ -143,6 +143,11 @@ class DecoderConfig(Section):
         """The layers' distinct kinds of RoPE."""
         return tuple(dict.fromkeys(filter(None, map(self.rope_at, range(self.layers)))))
 
+    @property
+    def has_multi_axis_rope(self) -> bool:
+        """Whether a picture's tokens have rows and columns, so that the text after it lags."""
+        return any(rope.sections for rope in self.ropes())
+
     def window_at(self, layer: int) -> int | None:
         return None
 

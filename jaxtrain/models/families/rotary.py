@@ -1,6 +1,6 @@
 """Variants of RoPE, for a family to mix in: partial, multimodal, or absent from some layers."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -8,7 +8,7 @@ from jaxtrain.core.section import Count, Natural, Several, derived
 from jaxtrain.core.types import Json
 from jaxtrain.models.families.base import Rotary
 from jaxtrain.models.hf.settings import Unsupported
-from jaxtrain.models.layers.rope import Rope
+from jaxtrain.models.layers.rope import Rope, Sections
 
 RopeFraction = Annotated[float, Field(gt=0, le=1)]
 
@@ -22,12 +22,22 @@ class PartialRope(Rotary):
 
 
 class MultimodalRope(Rotary):
-    """M-RoPE, for text alone: a token has one position on all three axes, so it is plain RoPE."""
+    """M-RoPE, for the pictures of Qwen's own tower. On text alone it is plain RoPE."""
+
+    default_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)
 
     mrope_section: Several[Count] | None = None
-    """M-RoPE's pairs for time, height and width. It is exported, and has no effect on text."""
+    """Multi-axis RoPE's pairs for a picture's time, height and width. By default the family's."""
     mrope_interleaved: bool | None = None
-    """Whether those pairs alternate. It is exported, and has no effect on text."""
+    """Whether those pairs alternate, as they do by default."""
+
+    def rope_at(self, layer: int) -> Rope:
+        rope = super().rope_at(layer)
+        # With another tower it is a LLaVA, whose tokens all have one axis.
+        if self.vision is None or self.vision.tower != "qwen3_vl":
+            return rope
+        counts = tuple(self.mrope_section or self.default_sections)
+        return rope._replace(sections=Sections(counts, self.mrope_interleaved is not False))
 
 
 class MultimodalSections:

@@ -137,6 +137,28 @@ class Rotation:
         return (self(q.astype(jnp.float32)) * self.query_gain).astype(q.dtype)
 
 
+class Sections(NamedTuple):
+    """Multi-axis RoPE (M-RoPE; Wang et al., 2024): the pairs that time, row and column turn."""
+
+    counts: tuple[int, ...]
+    alternate: bool
+    """Whether the axes take turns, as in Qwen3-VL, or have a run of pairs each."""
+
+    def axes(self, pairs: int) -> np.ndarray:
+        """Each pair's axis. In turns, time has all the pairs that the others leave."""
+        if not self.alternate:
+            return np.repeat(np.arange(3), self.counts)
+        turn, axis = np.divmod(np.arange(pairs), 3)
+        return np.where(turn < np.take(self.counts, axis), axis, 0)
+
+    def check(self, pairs: int) -> None:
+        if len(self.counts) != 3 or not (self.alternate or sum(self.counts) == pairs):
+            raise ValueError(
+                f"model.mrope_section is {list(self.counts)}; give three numbers, for time, height "
+                f"and width, that add up to RoPE's {pairs} pairs"
+            )
+
+
 class Rope(NamedTuple):
     """How a layer's queries and keys depend on their positions."""
 
@@ -149,6 +171,7 @@ class Rope(NamedTuple):
     turning: int | None = None
     """How many of the pairs turn, fastest first ("proportional" RoPE). By default all."""
     query_gain: QueryGain | None = None
+    sections: Sections | None = None
 
     @property
     def switch(self) -> int | None:
@@ -163,6 +186,8 @@ class Rope(NamedTuple):
                 f"RoPE turns pairs of features, and would get {self.dim} of "
                 f"model.head_dim={head_dim}; make that number even"
             )
+        if self.sections:
+            self.sections.check(self.dim // 2)
         for key in ("short_factor", "long_factor"):
             factors = getattr(self.scaling, key, None)
             if factors is not None and 2 * len(factors) != self.dim:
@@ -171,15 +196,28 @@ class Rope(NamedTuple):
                     f"RoPE's {self.dim // 2} pairs"
                 )
 
-    def at(self, positions: jax.Array, lengths: jax.Array | None = None) -> Rotation:
-        """The rotation of some tokens. LongRoPE needs the length of each one's document too."""
+    def at(
+        self,
+        positions: jax.Array,
+        lengths: jax.Array | None = None,
+        by_axis: jax.Array | None = None,
+    ) -> Rotation:
+        """The rotation of some tokens. LongRoPE needs the length of each one's document too.
+
+        With `sections`, `by_axis` may give each token three positions, `[tokens, 3]`.
+        """
         frequencies = jnp.asarray(self._frequencies(is_long=False))
         if self.switch:
             assert lengths is not None
             is_long = lengths[..., None, None] > self.switch
             frequencies = jnp.where(is_long, self._frequencies(is_long=True), frequencies)
         positions, gain = positions[..., None, None], self.scaling.gain if self.scaling else 1.0
-        angles = positions.astype(jnp.float32) * frequencies
+        by_pair = positions
+        if self.sections and by_axis is not None:
+            axes = self.sections.axes(self.dim // 2)
+            time, row, column = jnp.unstack(by_axis[..., None, None, :], axis=-1)
+            by_pair = jnp.where(axes == 0, time, jnp.where(axes == 1, row, column))
+        angles = by_pair.astype(jnp.float32) * frequencies
         query_gain = self.query_gain.at(positions) if self.query_gain else None
         cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
         return Rotation(cos, sin, query_gain, self.is_interleaved)
