@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import jax
 import optax
@@ -12,10 +13,11 @@ from jaxtrain.config.objective import check_mtp, needs_reference, objective_of
 from jaxtrain.config.prefixes import distinct_shares
 from jaxtrain.config.schema import Config
 from jaxtrain.config.teacher import as_run, teachers_layout
+from jaxtrain.config.trained import frozen_weights, optimizer_of, scope_of, trained_rows
 from jaxtrain.config.validate import check_layout, check_own_parts
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import local_folder, user_path
-from jaxtrain.core.patterns import select
+from jaxtrain.core.patterns import Scope
 from jaxtrain.core.types import PyTree
 from jaxtrain.core.user_code import blamed_on, describe
 from jaxtrain.models.custom import adopt, construct
@@ -25,7 +27,6 @@ from jaxtrain.models.new_tokens import unfreeze_rows
 from jaxtrain.models.plain_module import blocks_of
 from jaxtrain.models.precision_config import PrecisionConfig
 from jaxtrain.models.vision.base import VisionConfig
-from jaxtrain.optim.groups import build_optimizer
 from jaxtrain.optim.optimizers import AdamWConfig
 from jaxtrain.parallel.disk_store import DiskStore
 from jaxtrain.parallel.mesh import AXES, has_bfloat16
@@ -83,7 +84,13 @@ def build_step(
         raise UserError("set train.steps and model.vocab_size, or take the config of an open run")
     if getattr(config.model, "mtp_layers", 0):
         check_mtp(config, objective_of(config, objective))
-    return assemble_step(config, mesh, model, objective, _optimizer(config, optimizer))
+    step = assemble_step(config, mesh, model, objective, _optimizer(config, optimizer))
+    if not step.shapes.params:
+        raise UserError(
+            "only the tower or the projector is to be trained, and the data has no picture; check "
+            "data.train, or change train.freeze or lora.targets"
+        )
+    return step
 
 
 def assemble_step(
@@ -166,12 +173,12 @@ def _rule(config: Config, loss: Loss, optimizer: optax.GradientTransformation) -
 def _optimizer(config: Config, given: object) -> optax.GradientTransformation:
     section = config.optimizer
     if given is None and section.name != "custom":
-        return build_optimizer(section)
+        return optimizer_of(config)
     if given is not None and section != AdamWConfig(lr=section.lr, clip_norm=section.clip_norm):
         raise UserError(
             "the program gives its own optimizer; of that section, set only lr and clip_norm"
         )
-    if not isinstance(own := given or build_optimizer(section), optax.GradientTransformation):
+    if not isinstance(own := given or optimizer_of(config), optax.GradientTransformation):
         raise UserError(f"optimizer= must be an Optax transformation; found {describe(own)}")
     blamed = map(blamed_on("the optimizer"), optax.with_extra_args_support(own))
     return optax.GradientTransformationExtraArgs(*blamed)
@@ -187,32 +194,27 @@ def build_abstract_state(
     """The model with its adapters, and which of its weights are trained."""
     config = config.with_dtype(has_bfloat16(mesh))
     is_built_in, new_ids = model is None and config.is_decoder, config.data.new_token_ids
+    scope, freeze = scope_of(config), partial(frozen_weights, config)
 
     def adapted(rngs: nnx.Rngs) -> nnx.Module:
         make = model or config.model.build
         built = make(rngs) if is_built_in else construct(make, rngs)
         adopt(built, config.train.dtype)
-        built = config.lora.attach(built, rngs) if config.lora else built
-        if new_ids:
-            rows = (config.lora.tokens if config.lora else None) or new_ids
+        built = config.lora.attach(built, rngs, scope) if config.lora else built
+        if new_ids and (rows := trained_rows(config)):
             unfreeze_rows(built, rows, freeze(list(named_weights(built))))
         if (config.train.scan or config.train.chunk) and (config.train.freeze or config.lora):
             mark_frozen(blocks_of(built), freeze(list(named_weights(built))))
         if config.precision == PrecisionConfig():
             return built
-        return config.precision.apply(built, freeze(list(named_weights(built))))
-
-    def freeze(paths: list[str]) -> set[str]:
-        frozen = select(config.train.freeze, paths, "train.freeze")
-        if new_ids:
-            frozen = {path for path in frozen if ".token_adapter." not in path}
-        return frozen | (config.lora.frozen(paths) if config.lora else set())
+        return config.precision.apply(built, freeze(list(named_weights(built))), scope)
 
     optimizer = optimizer or optax.identity()
     teacher = build_abstract_state(as_run(config), mesh) if config.teacher else None
     keeps = keeps_reference, config.memory, bool(config.averaging), teacher
     abstract = AbstractState(adapted, optimizer, mesh, freeze, *keeps)
-    if not abstract.shapes.params:
+    # A model of which only the projector was trained may still be used on text.
+    if not abstract.shapes.params and scope is not Scope.IDLE_TOWER:
         if config.train.freeze:
             raise UserError("train.freeze leaves no weight to train; take a pattern out")
         raise UserError("the model has no nnx.Param to train")

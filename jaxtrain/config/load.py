@@ -12,6 +12,7 @@ from jaxtrain.config.messages import explain
 from jaxtrain.config.overrides import apply_override
 from jaxtrain.config.rl_checks import DROPOUTS
 from jaxtrain.config.schema import Config
+from jaxtrain.config.trained import with_new_parts_trained
 from jaxtrain.config.tree import Kind, Tree, extended, merge, read_tree
 from jaxtrain.core.errors import UserError
 from jaxtrain.models import pretrained
@@ -101,7 +102,7 @@ def with_pretrained(tree: Tree) -> Config:
     tree = _with_base(tree)
     given, data = tree.get("model"), tree.get("data") or {}
     if not (name := _text(given, "pretrained")):
-        return validate(tree)
+        return with_new_parts_trained(validate(tree))
     assert isinstance(given, dict)
     # Dropout would be noise in every margin between replies, and a sampler or a reference has none.
     objective = _text(tree.get("train"), "objective")
@@ -126,7 +127,7 @@ def with_pretrained(tree: Tree) -> Config:
     brought |= {(each, key) for each in sections for key in sections[each] if key not in tree[each]}
     config = validate(tree | sections | {"data": data})
     config.keys_of_pretrained.update(brought)
-    return config
+    return with_new_parts_trained(config)
 
 
 def _packing(tree: Tree, name: str, model: Tree) -> Tree | None:

@@ -8,9 +8,10 @@ from jax.sharding import Mesh
 
 from jaxtrain.config.build import build_step
 from jaxtrain.config.schema import Config
+from jaxtrain.config.trained import optimizer_of
 from jaxtrain.core.types import PyTree
 from jaxtrain.optim.base import BaseOptimizerConfig, MatrixConfig
-from jaxtrain.optim.groups import build_optimizer, sections
+from jaxtrain.optim.groups import sections
 from jaxtrain.optim.optimizers import CustomConfig, SgdConfig
 from jaxtrain.training.reusable_step import Hyperparameters, ReusableStep, folds_factors
 from jaxtrain.training.step import Step
@@ -35,7 +36,7 @@ class StepBuilder:
         takes_rates = (_takes_any_rate(each, is_clipped) for each in sections(config.optimizer))
         if type(step.update) is not Update or not all(takes_rates):
             return step
-        make, earlier = partial(build_optimizer, config.optimizer), self._last
+        make, earlier = partial(optimizer_of, config), self._last
         schedule = config.schedule, config.train.steps or 0
         self._last = ReusableStep(
             step.update, make, _scalars(config), *schedule, earlier if key == self._key else None

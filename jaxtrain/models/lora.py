@@ -11,7 +11,7 @@ from flax import nnx
 from pydantic import Field, model_validator
 
 from jaxtrain.core.errors import UserError
-from jaxtrain.core.patterns import select
+from jaxtrain.core.patterns import TEXT, Scope, part_of, select
 from jaxtrain.core.section import BelowOne, Natural, Positive, Section, Several, Text, derived
 from jaxtrain.core.stacks import unstack
 from jaxtrain.core.types import PyTree
@@ -30,6 +30,8 @@ from jaxtrain.parallel.rules import Names
 
 LOOKUPS = ("embedding", "positions", "layer_embedding")
 """The tables that are looked up. DoRA's magnitudes are by feature there, as PEFT's are."""
+PATCHES = "tower.patches"
+"""The patch embedding. As a lookup does, it takes an adapter only where it is named in full."""
 _MAGNITUDE = ".adapter.magnitude"
 Value = TypeVar("Value")
 
@@ -67,7 +69,7 @@ class LoraConfig(Section):
     alpha: Positive = derived()
     """An update is scaled by `alpha / rank`. By default twice the rank, or with `rslora` 8."""
     targets: Several[Text] = Field(default=("blocks",), min_length=1)
-    """The target modules: patterns for linear layers, such as `[q, v]`, `output` or `embedding`."""
+    """The target modules: patterns for linear layers, such as `[q, v]`, `output` or `tower`."""
     ranks: dict[Text, Rank] | None = None
     """Other ranks for the targets that a pattern matches, such as `{mlp: 4}`."""
     alphas: dict[Text, Positive] | None = None
@@ -96,13 +98,14 @@ class LoraConfig(Section):
         """What `alpha` is divided by, in an adapter of this rank."""
         return rank**0.5 if self.rslora else rank
 
-    def attach(self, model: nnx.Module, rngs: nnx.Rngs) -> nnx.Module:
+    def attach(self, model: nnx.Module, rngs: nnx.Rngs, scope: Scope = Scope.PLAIN) -> nnx.Module:
         """Adds an adapter to each target layer, initialised as PEFT does."""
         layers: dict[str, Any] = {dotted(keys): layer for keys, layer in nnx.iter_modules(model)}
         tables = {name: t for name, t in vars(model).items() if isinstance(t, Vocabulary)}
-        shapes = self._targets(layers, tables)
-        ranks = dict.fromkeys(shapes, self.rank) | by_path(self.ranks, shapes, "lora.ranks")
-        alphas = dict.fromkeys(shapes, self.alpha) | by_path(self.alphas, shapes, "lora.alphas")
+        shapes = self._targets(layers, tables, scope)
+        ranks, alphas = dict.fromkeys(shapes, self.rank), dict.fromkeys(shapes, self.alpha)
+        ranks |= by_path(self.ranks, shapes, "lora.ranks", scope)
+        alphas |= by_path(self.alphas, shapes, "lora.alphas", scope)
         alike = defaultdict(list)
         for path, (shape, _) in shapes.items():
             alike[*shape[:-1], ranks[path]].append(path)
@@ -118,17 +121,18 @@ class LoraConfig(Section):
                 if self.dora:  # See `first_magnitudes`.
                     size, axis = (len(a), None) if is_lookup else (outputs, names[-1])
                     adapter.magnitude = weight(jnp.ones(size), gathered_axis(axis))
-                adapter.dropout = 0.0 if path in tables else self.dropout
-                self._check_options(path, layers)
+                if path not in tables and (scope is Scope.PLAIN or part_of(path) == TEXT):
+                    adapter.dropout = self.dropout
+                    self._check_options(path, layers)
                 layers[path].adapter = adapter
                 flax_lora.use_adapter(layers[path])
         if self.tokens:
             _check_tokens(tables, self.tokens)
-            unfreeze_rows(model, self.tokens, self.frozen(named_weights(model)))
+            unfreeze_rows(model, self.tokens, self.frozen(named_weights(model), scope))
         return model
 
     def _targets(
-        self, layers: dict[str, Any], tables: dict[str, Vocabulary]
+        self, layers: dict[str, Any], tables: dict[str, Vocabulary], scope: Scope
     ) -> dict[str, tuple[tuple[int, ...], Names]]:
         """The shape `[..., inputs, outputs]` and the axes of each target's matrix."""
         shapes = {}
@@ -158,15 +162,15 @@ class LoraConfig(Section):
                     "lora.dora scales an embedding by feature and a head by token, and here they "
                     "are tied; set model.tie_embeddings=false, or do not target embedding"
                 )
-        chosen = select(self.targets, shapes, "lora.targets")
+        if scope is not Scope.PLAIN and PATCHES not in self.targets:
+            shapes.pop(PATCHES, None)
+        chosen = select(self.targets, shapes, "lora.targets", scope)
         if "blocks" in self.targets:
             chosen |= {path for path in shapes if fnmatchcase(path, "mtp.*.block.*")}
         return {path: shapes[path] for path in sorted(chosen)}
 
     def _check_options(self, path: str, layers: dict[str, Any]) -> None:
         layer, outer = layers[path], (layers.get(path.rsplit(".", up)[0]) for up in range(1, 5))
-        if isinstance(layer, Vocabulary):
-            return
         if isinstance(layer, Linear):
             key = None if Block in map(type, outer) else self.first_set("dropout")
             kind = "a layer outside a decoder's blocks"
@@ -179,10 +183,10 @@ class LoraConfig(Section):
                 "lora.targets"
             )
 
-    def frozen(self, paths: Collection[str]) -> set[str]:
+    def frozen(self, paths: Collection[str], scope: Scope = Scope.PLAIN) -> set[str]:
         """The weights that are not trained. A reward model's head is, as PEFT's is."""
         base = {path for path in paths if not is_adapter(path)}
-        return base - {SCORE} - select(self.also_train, sorted(base), "lora.also_train")
+        return base - {SCORE} - select(self.also_train, sorted(base), "lora.also_train", scope)
 
 
 def _check_tokens(tables: dict[str, Vocabulary], tokens: tuple[int, ...]) -> None:
@@ -197,11 +201,13 @@ def _check_tokens(tables: dict[str, Vocabulary], tokens: tuple[int, ...]) -> Non
         )
 
 
-def by_path(values: dict[str, Value] | None, paths: Collection[str], key: str) -> dict[str, Value]:
+def by_path(
+    values: dict[str, Value] | None, paths: Collection[str], key: str, scope: Scope = Scope.PLAIN
+) -> dict[str, Value]:
     """The value of each path that a pattern matches. The patterns' order is not stored."""
     found: dict[str, Value] = {}
     for pattern, value in (values or {}).items():
-        for path in sorted(select([pattern], paths, key)):
+        for path in sorted(select([pattern], paths, key, scope)):
             if found.setdefault(path, value) != value:
                 raise UserError(
                     f"{key} gives {path} both {found[path]} and {value}; narrow one of the patterns"

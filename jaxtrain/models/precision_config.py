@@ -9,7 +9,7 @@ from flax import nnx
 from pydantic import Field, model_validator
 
 from jaxtrain.core.errors import UserError
-from jaxtrain.core.patterns import of_any_layer, select
+from jaxtrain.core.patterns import TEXT, Scope, of_any_layer, part_of, select
 from jaxtrain.core.section import Count, Section, Several, Text
 from jaxtrain.models.layers import amax_history
 from jaxtrain.models.layers.linear import Linear
@@ -73,9 +73,12 @@ class PrecisionConfig(Section):
             raise ValueError("precision.skip needs precision.matmul or precision.frozen")
         return self
 
-    def apply(self, model: nnx.Module, frozen: Collection[str]) -> nnx.Module:
+    def apply(
+        self, model: nnx.Module, frozen: Collection[str], scope: Scope = Scope.PLAIN
+    ) -> nnx.Module:
         """Applies the section to a new model. `frozen` has the paths of the untrained weights."""
-        layers = self._layers(model) if self.first_set("matmul", "frozen", "published") else {}
+        is_low = self.first_set("matmul", "frozen", "published")
+        layers = self._layers(model, scope) if is_low else {}
         packed = {f"{path}.kernel" for path in layers if self.frozen}.intersection(frozen)
         if self.frozen and not packed:
             raise UserError(
@@ -104,9 +107,12 @@ class PrecisionConfig(Section):
             raise UserError("precision.published.layers has no path such as blocks.*.mlp.up")
         return found
 
-    def _layers(self, model: nnx.Module) -> dict[str, Linear | ExpertLinear]:
+    def _layers(self, model: nnx.Module, scope: Scope) -> dict[str, Linear | ExpertLinear]:
+        """The layers in low precision. A tower is small, and stays out as in published models."""
         layers = linear_layers(model)
-        skipped = select(self.skip, layers, "precision.skip") if layers else set()
+        skipped = select(self.skip, layers, "precision.skip", scope) if layers else set()
+        if scope is not Scope.PLAIN:
+            skipped |= {path for path in layers if part_of(path) != TEXT}
         if len(skipped) == len(layers):
             raise UserError(
                 "precision finds no layer of the built-in kinds to change; take a pattern "

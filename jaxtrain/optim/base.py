@@ -14,20 +14,26 @@ from jaxtrain.core.types import PyTree, Shape
 _VECTORS = {"bias", "scale"}
 """Weights that count as vectors even with several axes, such as a bias for each head."""
 _NOT_LINEAR = {"table", "embedding", "convolution", *_VECTORS}
+_TOWER_POSITIONS, _TOWER_PATCHES = "tower.positions", "tower.patches.kernel"
+"""A vision tower's embeddings: a table, and a convolution that is kept as a matrix."""
 
 
 def is_decayed(params: optax.Params) -> PyTree:
-    """The weight decay mask: matrices, and never norms' scales or biases."""
-    return jax.tree.map_with_path(
-        lambda path, weight: weight.ndim >= 2 and _name(path).split(".")[-1] not in _VECTORS, params
-    )
+    """The weight decay mask: matrices, and never norms' scales, biases or a tower's positions."""
+
+    def decays(path: tuple, weight: jax.Array | Shape) -> bool:
+        is_exempt = (name := _name(path)) == _TOWER_POSITIONS or name.split(".")[-1] in _VECTORS
+        return weight.ndim >= 2 and not is_exempt
+
+    return jax.tree.map_with_path(decays, params)
 
 
 def is_linear_map(path: str, weight: jax.Array | Shape) -> bool:
     """Whether a weight is a layer's matrix or the experts' stack: no table or convolution."""
     parts = path.split(".")
     ranks = (2, 3) if "experts" in parts else (2,)
-    return weight.ndim in ranks and _NOT_LINEAR.isdisjoint(parts)
+    is_embedding = path in (_TOWER_POSITIONS, _TOWER_PATCHES)
+    return weight.ndim in ranks and _NOT_LINEAR.isdisjoint(parts) and not is_embedding
 
 
 def distributed(init: optax.TransformInitFn, update: Callable) -> optax.GradientTransformation:

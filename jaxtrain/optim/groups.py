@@ -8,7 +8,7 @@ import optax
 from pydantic import TypeAdapter
 
 from jaxtrain.core.errors import UserError
-from jaxtrain.core.patterns import select
+from jaxtrain.core.patterns import Scope, select
 from jaxtrain.core.types import Json
 from jaxtrain.optim import OptimizerConfig
 from jaxtrain.optim.base import BaseOptimizerConfig, Group, Layerwise, MatrixConfig, is_linear_map
@@ -41,7 +41,7 @@ def sections(config: BaseOptimizerConfig) -> list[BaseOptimizerConfig]:
 
 
 def build_optimizer(
-    config: BaseOptimizerConfig, traced: Sequence[Json] = ()
+    config: BaseOptimizerConfig, traced: Sequence[Json] = (), scope: Scope = Scope.PLAIN
 ) -> optax.GradientTransformation:
     """The Optax transformation of a section. A weight belongs to the first group that matches.
 
@@ -58,7 +58,9 @@ def build_optimizer(
         found: dict[str, str] = {}
         for at, (group, member) in enumerate(zip(config.groups, members, strict=True)):
             key = f"optimizer.groups.{at}"
-            names = select(group.match, params, f"{key}.match").difference(found)
+            if not (matched := select(group.match, params, f"{key}.match", scope)):
+                continue  # It is for the tower of a run that has no pictures.
+            names = matched.difference(found)
             _check_effect(key, group, member, {name: params[name] for name in names})
             found |= dict.fromkeys(names, str(at))
         return dict.fromkeys(params, _REST) | found

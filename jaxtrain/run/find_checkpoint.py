@@ -6,12 +6,16 @@ from pathlib import Path
 
 from jaxtrain.checkpoint.part import Damaged, Unreadable
 from jaxtrain.checkpoint.reading import Checkpoint, read_constants
-from jaxtrain.checkpoint.store import Store
+from jaxtrain.checkpoint.shards import ShardGrid
+from jaxtrain.checkpoint.store import CONSTANTS, Store
 from jaxtrain.core.errors import UserError, either
 from jaxtrain.core.files import explain_os_errors, user_path
 from jaxtrain.core.types import PyTree
 from jaxtrain.parallel.hosts import from_primary, together
 from jaxtrain.run.run_dir import RunFolder
+from jaxtrain.training.state import Params, TrainState
+
+_WEIGHTS = ("params", "buffers", "frozen")
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,30 @@ class StoredStep:
         except Damaged as error:
             raise Damaged(f"{error}. Name another step, as {self.run.checkpoints}/STEP") from error
         return changing, read_constants(self.store, constants)
+
+    @cached_property
+    def weights(self) -> dict[str, tuple[str, ShardGrid]]:
+        """Each stored weight's field of the state, and its grid or, if packed, that of a part."""
+        grids = dict(self.checkpoint.grids)
+        if (constants := self.store.path / CONSTANTS).exists():
+            grids |= Checkpoint.at(constants).grids
+        found = ((*name.split("/")[:2], grid) for name, grid in grids.items() if "/" in name)
+        return {path: (field, grid) for field, path, grid in found if field in _WEIGHTS}
+
+    def read_weights(self, shapes: TrainState, is_averaged: bool = False) -> Params:
+        """The weights of `shapes`, whether or not the run trained the same ones."""
+        stored, wanted = (
+            together(lambda: self.weights),
+            {name: dict[str, PyTree]() for name in _WEIGHTS},
+        )
+        for own in _WEIGHTS:
+            for path, like in getattr(shapes, own).items():
+                wanted[stored[path][0] if path in stored else own][path] = like
+        frozen = {"frozen": wanted.pop("frozen")}
+        if is_averaged:
+            wanted["average"] = wanted.pop("params")
+        found = (part for fields in self.read(wanted, frozen) for part in fields.values())
+        return {path: weight for part in found for path, weight in part.items()}
 
 
 def find_step(name: str) -> StoredStep | None:

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtrain.config import Config
 from jaxtrain.config.build import unsharded_state
 from jaxtrain.config.schema import amend
+from jaxtrain.config.trained import without_picture_token
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.hub import Repository
 from jaxtrain.data.corpus import Corpus
@@ -41,6 +42,8 @@ def with_token_rows(
     `record` is that of the run to resume, and `origin` that of a new run's `run.start_from`. The
     key stays None where no rows are trained, as in the record of a run from before it existed.
     """
+    if origin and not origin["config"].get("lora"):
+        origin = {}  # The adapters are new, and so are their rows.
     lora, earlier = config.lora, record or origin
     kept = ((earlier.get("config") or {}).get("lora") or {}).get("tokens")
     given = lora.tokens if lora else None
@@ -92,7 +95,7 @@ def _new_rows(config: Config) -> list[int]:
     if name := config.pretrained:
         model = config.decoder
         ids.update(range(read_config(name, model.ignore).vocab_size or 0, model.vocab_size or 0))
-    return sorted(ids)
+    return [*without_picture_token(config, sorted(ids))]
 
 
 def _with_tokens(config: Config, tokens: Collection[int] | None) -> Config:
@@ -106,7 +109,8 @@ def _frozen_and_untrained(config: Config, corpus: Corpus) -> list[int]:
     tokenizer, is_partial = corpus.tokenizer, config.lora or config.train.freeze
     if not (is_partial and tokenizer and config.pretrained):
         return []
-    if not (used := _in_data(corpus, tokenizer.added_ids - {*config.data.new_token_ids})):
+    added = without_picture_token(config, tokenizer.added_ids - {*config.data.new_token_ids})
+    if not (used := _in_data(corpus, {*added})):
         return []
     model, shapes = config.decoder, unsharded_state(_with_tokens(config, sorted(used))).shapes
     head = "embedding.table" if model.has_tied_head else "output.table"

@@ -14,7 +14,7 @@ from jaxtrain.core.types import PyTree, Shape
 LARGEST = 2**16
 """The elements of the largest weight that is stacked. A stack is a copy, which costs memory."""
 _FEWEST = 3
-_LAYER = re.compile(r"^blocks\.\d+\.")
+_LAYER = re.compile(r"^(blocks|tower\.layers)\.\d+\.")
 
 
 class LikeWeights:
@@ -28,7 +28,7 @@ class LikeWeights:
         alike = defaultdict[tuple, list[str]](list)
         for name, like in weights.items():
             if may_stack and like.size <= LARGEST and like.dtype == jnp.float32:
-                alike[_LAYER.sub("blocks.", name), like.shape, like.sharding].append(name)
+                alike[_LAYER.sub(r"\1.", name), like.shape, like.sharding].append(name)
         self._paths = weights.keys()
         self._sets = {names[0]: names for names in alike.values() if len(names) >= _FEWEST}
 
