@@ -166,7 +166,7 @@ class CallFormat:
 
     def _written(self, arguments: Json, count: int) -> str:
         """What a model would write for some calls, up to its stop token. Empty if it cannot."""
-        (ask,), tools, _ = probe(1)
+        (ask,), tools, *_ = probe(1)
         call = {"type": "function", "function": {"name": "NameProbe", "arguments": arguments}}
         turns: list[Json] = [{"content": "", "tool_calls": [call] * count}, {"content": "Say"}]
         try:

@@ -147,7 +147,7 @@ class ToolUse:
 
     def _pairs_by_id(self) -> bool:
         """Whether it finds a result's name by its call's id, and so errs when there are none."""
-        (ask, turn, result), tools, _ = probe(3)
+        (ask, turn, result), tools, *_ = probe(3)
         (call,) = turn["tool_calls"]
         other = call | {"function": call["function"] | {"name": "look"}}
         both = [ask, turn | {"tool_calls": [call, other]}, result, result | {"name": "look"}]

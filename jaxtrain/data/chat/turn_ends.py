@@ -85,7 +85,7 @@ class TurnEnds:
         if not last or not after.rstrip().endswith(last[0]):
             return None
         # A marker that closes each of a turn's calls, as DeepSeek-R1's does, ends no turn.
-        (ask, call), tools, _ = probe(2)
+        (ask, call), tools, *_ = probe(2)
         twice = call | {"tool_calls": call["tool_calls"] * 2}
         text, turns, _ = self._try(Conversation([ask, twice], tools))
         return None if any(text.count(last[0], *turn) > 1 for turn in turns) else last[0]
@@ -129,11 +129,11 @@ class TurnEnds:
 
 
 def _as_messages(count: int) -> Conversation:
-    (ask, call, result, answer), tools, _ = probe(4)
+    (ask, call, result, answer), tools, *_ = probe(4)
     return Conversation([ask, call, *[result] * count, answer], tools)
 
 
 def _as_field(count: int) -> Conversation:
-    (ask, call), tools, _ = probe(2)
+    (ask, call), tools, *_ = probe(2)
     results = [{"name": "find", "response": "ResultProbe"}] * count
     return Conversation([ask, call | {"tool_responses": results}], tools)
