@@ -1,5 +1,6 @@
 """The transformer block."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import chex
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxtrain.core.stacks import unstack
 from jaxtrain.core.types import PyTree
 from jaxtrain.models.layers.context import Context
 from jaxtrain.models.layers.dropout import dropout
@@ -17,6 +19,7 @@ from jaxtrain.models.layers.mixer import Carried, SequenceMixer
 from jaxtrain.models.layers.mlp import MLP
 from jaxtrain.models.layers.moe import MoE
 from jaxtrain.models.layers.norm import Norm
+from jaxtrain.models.layers.rng_streams import GroupedRngs
 from jaxtrain.models.layers.rope import Rotation
 from jaxtrain.models.layers.router import Aux, in_layer
 from jaxtrain.parallel.rules import constrain
@@ -36,6 +39,8 @@ class Stream(NamedTuple):
     """
     by_layer: jax.Array | None = None
     """`[tokens, layers, features]`: an input for each block, which is given its own slice alone."""
+    additions: tuple[jax.Array, ...] = ()
+    """What is still to be added to `x`, one after each of the next blocks (DeepStack)."""
 
 
 class Block(nnx.Module):
@@ -126,3 +131,17 @@ class Block(nnx.Module):
         if epilogue is not None:
             x = chunked(finish, x, stream.by_layer, keys)
         return Stream(x, carried), aux
+
+
+def draw_blocks(makers: Sequence[Callable[[nnx.Rngs], Block]], rngs: nnx.Rngs) -> list[Block]:
+    """Builds the blocks, with identical ones under one `vmap`: apart, they compile for minutes."""
+    keys = jax.random.split(rngs.params(), len(makers))
+    blocks: dict[int, Block] = {}
+    own_groups = rngs.groups if isinstance(rngs, GroupedRngs) else ()
+    groups = {layer: at for at, group in enumerate(own_groups) for layer in group}
+    kinds = [(make, groups.get(layer)) for layer, make in enumerate(makers)]
+    for make, group in dict.fromkeys(kinds):
+        layers = [layer for layer, kind in enumerate(kinds) if kind == (make, group)]
+        stacked = jax.vmap(lambda key, make=make: make(nnx.Rngs(key)))(keys[jnp.array(layers)])
+        blocks.update(zip(layers, unstack(stacked, len(layers)), strict=True))
+    return [blocks[layer] for layer in range(len(makers))]

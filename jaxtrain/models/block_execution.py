@@ -1,6 +1,6 @@
 """Runs a model's blocks under activation checkpointing and scan. Neither changes the result."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -55,12 +55,14 @@ def execute_blocks(
     execution: Execution,
     first_layer: jax.Array | int = 0,
     inputs: Sequence[jax.Array] = (),
+    after: Mapping[int, Callable[[PyTree], PyTree]] | None = None,
 ) -> tuple[PyTree, list[Aux]]:
     """Applies `run_block` to each block in turn, and gives each one's auxiliary outputs too.
 
-    With `inputs`, each block is given its own of them beside its input, as a pair.
+    With `inputs`, each block is given its own of them beside its input, as a pair. `after` has
+    functions that the outputs of some blocks go through, by index. No scan runs past one.
     """
-    variables = [_mutable_variables(block) for block in blocks]
+    variables, between = [_mutable_variables(block) for block in blocks], after or {}
     _check_separable(variables, hidden)
     given: Sequence[jax.Array | None] = inputs or [None] * len(blocks)
 
@@ -96,12 +98,10 @@ def execute_blocks(
             results.append(result)
         return hidden, results
 
-    results = []
-    for first, period, repeats in _cycles(blocks, execution.scan):
+    def scanned(hidden: PyTree, first: int, period: int, repeats: int) -> tuple[PyTree, list]:
         if repeats == 1:
             hidden, result = alone(blocks[first], given[first], hidden, context, first)
-            results.append(result)
-            continue
+            return hidden, [result]
         starts = range(first, first + period * repeats, period)
         dtype = jax.tree.leaves(hidden)[0].dtype
         turns = (
@@ -113,8 +113,15 @@ def execute_blocks(
             for block, _ in stacked:
                 _mark_for_prefetch(block)
         hidden, by_turn = scan_with_prefetch(body, hidden, (stacked, jnp.array(starts)))
-        for turn in range(repeats):
-            results += jax.tree.map(itemgetter(turn), by_turn)
+        by_block = (jax.tree.map(itemgetter(turn), by_turn) for turn in range(repeats))
+        return hidden, [result for turn in by_block for result in turn]
+
+    results = []
+    for cycle in _cycles(blocks, execution.scan, between):
+        hidden, done = scanned(hidden, *cycle)
+        results += done
+        if function := between.get(len(results) - 1):
+            hidden = function(hidden)
     for own, (_, values) in zip(variables, results, strict=True):
         for variable, value in zip(own, values, strict=True):
             if value is not None:
@@ -199,12 +206,17 @@ def _policy(execution: Execution, is_built_in: bool) -> Callable:
     return policy
 
 
-def _cycles(blocks: Sequence[nnx.Module], scan: bool) -> Iterator[tuple[int, int, int]]:
-    """Cuts the blocks into patterns that repeat, each as its first block, period and repeats."""
+def _cycles(
+    blocks: Sequence[nnx.Module], scan: bool, lasts: Collection[int] = ()
+) -> Iterator[tuple[int, int, int]]:
+    """Cuts the blocks into patterns that repeat, each as its first block, period and repeats.
+
+    One ends at each of the blocks `lasts`.
+    """
     flat = map(jax.tree.flatten, blocks)
     structures = [(structure, [*map(jnp.shape, leaves)]) for leaves, structure in flat]
     kinds, first = [structures.index(structure) for structure in structures], 0
-    while rest := kinds[first:]:
+    while rest := kinds[first : 1 + min((n for n in lasts if n >= first), default=len(kinds))]:
         period, repeats = 1, 1
         for length in range(1, len(rest) // 2 + 1) if scan else ():
             count = 1

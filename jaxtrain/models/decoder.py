@@ -3,32 +3,42 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain.core.batch import LOGIT_COUNTS, TextBatch, count_tokens
-from jaxtrain.core.stacks import unstack
-from jaxtrain.models.block import Block, Stream
+from jaxtrain.core.batch import LOGIT_COUNTS, PADDING, TextBatch, count_tokens
+from jaxtrain.core.errors import UserError
+from jaxtrain.core.pictures import Pictures, pictures_of
+from jaxtrain.models.block import Block, Stream, draw_blocks
 from jaxtrain.models.block_execution import execute_blocks
 from jaxtrain.models.decoder_config import DecoderConfig
 from jaxtrain.models.decoder_context import decoder_context, document_mask
 from jaxtrain.models.layers.context import Context, Execution
 from jaxtrain.models.layers.distinct_tokens import DISTINCT_COUNTS
 from jaxtrain.models.layers.dropout import dropout
+from jaxtrain.models.layers.linear import dropping
 from jaxtrain.models.layers.moe import MoE
 from jaxtrain.models.layers.norm import Norm
-from jaxtrain.models.layers.rng_streams import GroupedRngs
 from jaxtrain.models.layers.router import Aux, load_metrics
 from jaxtrain.models.layers.score_head import SCORE, ScoreHead, Scores
 from jaxtrain.models.layers.vocabulary import Vocabulary
 from jaxtrain.models.layers.weights import named_weights
 from jaxtrain.models.predictions import FusedHead
 from jaxtrain.models.protocol import Model
-from jaxtrain.parallel.rules import Names
+from jaxtrain.models.towers.patches import Patches
+from jaxtrain.models.towers.placing import FEATURES, Features, in_order, placed, sequence_keys
+from jaxtrain.models.towers.projector import Projector
+from jaxtrain.models.towers.tower import Tower
+from jaxtrain.models.towers.work import PARTS, picture_sizes, picture_work
+from jaxtrain.parallel.rules import Names, constrain, shards
 
 MakeBlock = Callable[[nnx.Rngs], Block]
+
+_TOWER_STREAM = 2**31 - 2
+"""No other weight's first value depends on having a tower, whose keys are told apart by this."""
 
 
 class Decoder(Model):
@@ -46,6 +56,7 @@ class Decoder(Model):
         rngs: nnx.Rngs,
         *,
         embedding_scale: float = 1.0,
+        picture_scale: float = 1.0,
         fixed_token: int | None = None,
         logit_cap: float | None = None,
     ) -> None:
@@ -53,7 +64,7 @@ class Decoder(Model):
             return Vocabulary(*config.padded(size), config.dim, config.init_std, rngs)
 
         self.config, self.embedding_scale, self.fixed_token = config, embedding_scale, fixed_token
-        self.blocks = nnx.List(_draw_blocks(blocks, rngs))
+        self.blocks = nnx.List(draw_blocks(blocks, rngs))
         for layer, built in enumerate(self.blocks):
             if built.attention is not None:
                 built.attention.window = config.window_at(layer)
@@ -64,22 +75,49 @@ class Decoder(Model):
         has_output = not (config.tie_embeddings or config.head)
         self.output = nnx.data(table(config.vocab_size) if has_output else None)
         self.score = nnx.data(ScoreHead(config.dim, config.init_std, rngs) if config.head else None)
+        tower = projector = None
+        if config.vision:
+            own = nnx.Rngs(jax.random.fold_in(rngs.params.key[...], _TOWER_STREAM))
+            tower, projector = Tower(config.vision, own), Projector(config.vision, config.dim, own)
+        self.tower, self.projector = nnx.data(tower), nnx.data(projector)
+        self.picture_scale = picture_scale
 
     def context(self, batch: TextBatch, keys: jax.Array | None, execution: Execution) -> Context:
         return decoder_context(self.config, batch, keys, execution)
 
     def embed(self, batch: TextBatch, context: Context) -> Stream:
-        split, dtype = context.execution.context_parallel.split, jnp.dtype(context.execution.dtype)
         x = self.look_up(self.embedding, batch.tokens, context) * self.embedding_scale
-        if self.positions is not None:
-            x += self.positions.embed(
-                context.distinct.select(split(batch.positions).ravel()), dtype
+        early: list[jax.Array] = []
+        if pictures := pictures_of(batch):
+            drops = any(dropping(part) for part in (self.tower, self.projector) if part)
+            keys = sequence_keys(context) if drops else None
+            features = batch.extras.get(FEATURES) or self.encode_pictures(
+                pictures, context.execution, keys
             )
-        return Stream(dropout(x, self.config.embedding_dropout, context.dropout_keys, site=0), {})
+            seen, *early = (placed(each, pictures.sources, context) for each in features)
+            is_text = in_order(pictures.sources == PADDING, context)[:, None]
+            x = constrain(jnp.where(is_text, x, seen * self.picture_scale), "tokens", None)
+        if self.positions is not None:
+            x += self.positions.embed(in_order(batch.positions, context), x.dtype)
+        x = dropout(x, self.config.embedding_dropout, context.dropout_keys, site=0)
+        return Stream(x, {}, additions=tuple(early))
+
+    def encode_pictures(
+        self, pictures: Pictures, execution: Execution, keys: jax.Array | None = None
+    ) -> Features:
+        """Runs the tower and the projector. In training, each sequence has one of `keys`."""
+        if self.tower is None or self.projector is None:
+            raise UserError("the batch has pictures, and the model no tower; set model.vision")
+        config, (rows, room) = self.tower.config, pictures.segments.shape
+        config.check_mesh(self.config.dim)
+        patches = Patches.of(pictures, config, keys)
+        states = self.tower(patches, replace(execution, context_strategy="all_gather"))
+        projected = self.projector(states, patches.keys)
+        return tuple(patches.by_row(x, config, rows, room) for x in projected)
 
     def look_up(self, table: Vocabulary, tokens: jax.Array, context: Context) -> jax.Array:
         """The rows `[tokens, features]` of the ids `[batch, seq_len]`, in the blocks' order."""
-        tokens = context.distinct.select(context.execution.context_parallel.split(tokens).ravel())
+        tokens = in_order(tokens, context)
         x = table.embed(tokens, jnp.dtype(context.execution.dtype))
         if self.fixed_token is None:
             return x
@@ -100,17 +138,24 @@ class Decoder(Model):
     ) -> tuple[Stream, list[Aux]]:
         if context.caches:
             return self._run_on_caches(hidden, context)
-        if (by_layer := hidden.by_layer) is None:
-            return super().run_blocks(blocks, hidden, context, execution, first_layer)
 
-        def run(block: nnx.Module, pair: tuple, context: Context, layer: jax.Array | int) -> tuple:
+        def with_own(
+            block: nnx.Module, pair: tuple, context: Context, layer: jax.Array | int
+        ) -> tuple:
             return self.run_block(block, pair[0]._replace(by_layer=pair[1]), context, layer)
 
         # In a scan's carry, all the layers' inputs would be saved for every layer.
-        own = jax.lax.dynamic_slice_in_dim(by_layer, first_layer, len(blocks), axis=1)
-        hidden, inputs = hidden._replace(by_layer=None), jnp.unstack(own, axis=1)
-        hidden, aux = execute_blocks(run, blocks, hidden, context, execution, first_layer, inputs)
-        return hidden._replace(by_layer=by_layer), aux
+        x, carried, by_layer, additions = hidden
+        after = {at: partial(_added, each) for at, each in enumerate(additions)}
+        inputs: Sequence[jax.Array] = ()
+        if by_layer is not None:
+            own = jax.lax.dynamic_slice_in_dim(by_layer, first_layer, len(blocks), axis=1)
+            inputs = jnp.unstack(own, axis=1)
+        run = with_own if inputs else self.run_block
+        hidden, aux = execute_blocks(
+            run, blocks, Stream(x, carried), context, execution, first_layer, inputs, after
+        )
+        return hidden._replace(by_layer=by_layer, additions=additions[len(blocks) :]), aux
 
     def _run_on_caches(self, hidden: Stream, context: Context) -> tuple[Stream, list[Aux]]:
         """All the blocks in generation. Each replaces its own cache's pools."""
@@ -120,12 +165,15 @@ class Decoder(Model):
             return *self.run_block(block, hidden, context, 0), context.cache
 
         by_layer, caches, aux = hidden.by_layer, context.caches, list[Aux]()
+        additions, hidden = hidden.additions, hidden._replace(additions=())
         for layer, (block, own) in enumerate(zip(self.blocks, caches, strict=True)):
             source = block.attention.source if block.attention else None
             cache = own if source is None else caches[source]
             hidden = hidden._replace(by_layer=None if by_layer is None else by_layer[:, layer])
             hidden, routed, updated = run(block, hidden, replace(context, cache=cache, caches=()))
             aux.append(routed)
+            if layer < len(additions):
+                hidden = _added(additions[layer], hidden)
             if source is None:
                 own.pools = updated.pools
         return hidden, aux
@@ -150,11 +198,17 @@ class Decoder(Model):
 
     def kept_to_ends(self) -> tuple[set[str], set[str]]:
         first = {"positions"} if self.config.has_tied_head else {"positions", "embedding"}
-        return first, {"norm", "output", "score"}
+        return first | {*PARTS}, {"norm", "output", "score"}
 
     def weight_axes(self, path: str, shape: tuple[int, ...], names: Names) -> Names:
-        """The layers name every axis, and the config has checked that the mesh divides them."""
-        return names
+        """The layers name every axis, and the config has checked that the mesh divides them.
+
+        A tower's are checked only if it runs. Until then, it is whole where it does not divide.
+        """
+        if path.split(".")[0] not in PARTS:
+            return names
+        pairs = zip(names, shape, strict=True)
+        return tuple(name if name and size % shards(name) == 0 else None for name, size in pairs)
 
     def observe(self, aux: list[Aux]) -> dict[str, jax.Array]:
         """Moves the routers' load-balancing biases, and gives the experts' loads as metrics."""
@@ -186,11 +240,11 @@ class Decoder(Model):
             pairs = each.count_pairs(document_mask(config, batch))
             attention += 2.0 * layers * config.heads * (each.key_dim + each.value_dim) * pairs
         attention += sum(each.flops for each in config.linear_layers()) * tokens
-        return {
-            "tokens": tokens,
-            "forward": total + attention,
-            "backward": total + trained + 2 * attention,
-        }
+        forward, backward = total + attention, total + trained + 2 * attention
+        if config.vision and (pictures := pictures_of(batch)):
+            ahead, back = picture_work(self.picture_sizes(), config.vision, frozen, pictures)
+            forward, backward = forward + ahead, backward + back
+        return {"tokens": tokens, "forward": forward, "backward": backward}
 
     @property
     def width(self) -> int:
@@ -200,7 +254,7 @@ class Decoder(Model):
         return self.config.dim + sum(s.kv_heads * (s.key_dim + s.value_dim) for s in shared)
 
     def matrix_sizes(self) -> dict[str, float]:
-        weights = named_weights(self).items()
+        weights = [(k, w) for k, w in named_weights(self).items() if k.split(".")[0] not in PARTS]
         head = "embedding" if self.config.has_tied_head else "output"
         tables = {name for name, each in vars(self).items() if isinstance(each, Vocabulary)}
         looked_up = (".table", *(f"{name}.adapter.b" for name in tables - {head}))
@@ -208,6 +262,10 @@ class Decoder(Model):
         logits = {f"{head}.table": self.embedding.size * self.config.dim}
         scores = {SCORE: self.config.dim}
         return self.config.active_sizes(matrices) | (scores if self.score else logits)
+
+    def picture_sizes(self) -> dict[str, float]:
+        """As `matrix_sizes`, which has the text model's alone, for a patch."""
+        return picture_sizes(self, self.config.vision) if self.config.vision else {}
 
     def mixing_flops(self, layer: int, length: int) -> float:
         if recurrence := self.config.linear_attention_at(layer):
@@ -218,15 +276,5 @@ class Decoder(Model):
         return 2.0 * self.config.heads * (each.key_dim + each.value_dim) * pairs
 
 
-def _draw_blocks(makers: Sequence[MakeBlock], rngs: nnx.Rngs) -> list[Block]:
-    """Builds the blocks, with identical ones under one `vmap`: apart, they compile for minutes."""
-    keys = jax.random.split(rngs.params(), len(makers))
-    blocks: dict[int, Block] = {}
-    own_groups = rngs.groups if isinstance(rngs, GroupedRngs) else ()
-    groups = {layer: at for at, group in enumerate(own_groups) for layer in group}
-    kinds = [(make, groups.get(layer)) for layer, make in enumerate(makers)]
-    for make, group in dict.fromkeys(kinds):
-        layers = [layer for layer, kind in enumerate(kinds) if kind == (make, group)]
-        stacked = jax.vmap(lambda key, make=make: make(nnx.Rngs(key)))(keys[jnp.array(layers)])
-        blocks.update(zip(layers, unstack(stacked, len(layers)), strict=True))
-    return [blocks[layer] for layer in range(len(makers))]
+def _added(addition: jax.Array, stream: Stream) -> Stream:
+    return stream._replace(x=constrain(stream.x + addition, "tokens", None))

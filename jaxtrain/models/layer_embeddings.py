@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain.core.batch import TextBatch
+from jaxtrain.core.batch import PADDING, TextBatch
+from jaxtrain.core.pictures import pictures_of
 from jaxtrain.models.block import Stream
 from jaxtrain.models.decoder import Decoder, MakeBlock
 from jaxtrain.models.decoder_config import DecoderConfig
@@ -41,7 +43,10 @@ class LayerEmbeddingDecoder(Decoder):
     def embed(self, batch: TextBatch, context: Context) -> Stream:
         stream = super().embed(batch, context)
         shape = (len(stream.x), len(self.blocks), -1)
-        rows = self.look_up(self.layer_embedding, batch.tokens, context).reshape(shape)
+        tokens = batch.tokens
+        if pictures := pictures_of(batch):  # As in transformers, theirs is the padding token's row.
+            tokens = jnp.where(pictures.sources == PADDING, tokens, self.fixed_token or 0)
+        rows = self.look_up(self.layer_embedding, tokens, context).reshape(shape)
         projected = constrain(self.layer_projection(stream.x), "tokens", None).reshape(shape)
         projected = self.layer_projection_norm(projected * self.config.dim**-0.5)
         by_layer = (projected + rows * rows.shape[2] ** 0.5) * 2**-0.5

@@ -92,7 +92,8 @@ class MtpDecoder(Decoder):
             segments = execution.context_parallel.split(later.segments)
             mask = replace(context.mask, q_segments=segments, kv_segments=segments)
             own = replace(context, mask=mask)
-            embedded = self.embed(later, own).x
+            # A picture's tokens keep their placeholder's embedding: the state has seen the picture.
+            embedded = self.embed(later._replace(extras={}), own).x
             stream = Stream(execution.map_chunks(partial(layer.join, norm), embedded, x), {})
             index = self.config.layers + depth - 1
             stream, (routed,) = self.run_blocks([layer.block], stream, own, execution, index)

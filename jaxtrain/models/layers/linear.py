@@ -84,13 +84,14 @@ def _column_norms(kernel: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.maximum(squares, 0))
 
 
+def dropping(module: nnx.Module) -> list[LoraAdapter]:
+    """A module's adapters that have dropout."""
+    found = (each for _, each in nnx.iter_modules(module) if isinstance(each, LoraAdapter))
+    return [adapter for adapter in found if adapter.dropout]
+
+
 def with_dropout(module: Module, keys: jax.Array | None, site: jax.Array | int) -> Module:
     """A copy of a token-wise module, whose adapters each drop the inputs of tokens with `keys`."""
-
-    def dropping(module: Module) -> list[LoraAdapter]:
-        found = (each for _, each in nnx.iter_modules(module) if isinstance(each, LoraAdapter))
-        return [adapter for adapter in found if adapter.dropout]
-
     if keys is None or not dropping(module):
         return module
     module, fold = jax.tree.map(lambda x: x, module), jax.vmap(jax.random.fold_in, (0, None))

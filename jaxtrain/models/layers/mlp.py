@@ -15,6 +15,7 @@ from kernels_pallas import swiglu
 from kernels_pallas.target import Target
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
+TowerActivation = Literal[Activation, "quick_gelu"]
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -22,6 +23,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
 }
 
 
@@ -32,7 +34,7 @@ class MLP(nnx.Module):
         self,
         dim: int,
         mlp_dim: int,
-        activation: Activation,
+        activation: TowerActivation,
         *,
         is_gated: bool,
         bias: bool,
@@ -56,11 +58,7 @@ class MLP(nnx.Module):
         ):
             return fused_mlp(x, (self.gate, self.up, self.down), backend)
         hidden = (self.up(x), None) if self.gate is None else apply_together(x, self.gate, self.up)
-        # A loop over layers, or a pipeline's stage, would save each float32 intermediate. On a CPU
-        # any step would, since XLA there merges what is recomputed with what it was computed from.
-        is_cpu = Target.current().platform == "cpu"
-        activate = jax.checkpoint(_activate, prevent_cse=is_cpu, static_argnums=2)
-        return self.down(activate(*hidden, self.activation))
+        return self.down(activated(*hidden, self.activation))
 
     def fused_call(self, tokens: int, dtype: str) -> swiglu.Call | None:
         """A device's call of the fused kernel, or None if that would not compute this MLP."""
@@ -72,6 +70,14 @@ class MLP(nnx.Module):
         return local_call(tokens, self.dim, self.mlp_dim, dtype)
 
 
-def _activate(x: jax.Array, factor: jax.Array | None, activation: Activation) -> jax.Array:
+def activated(x: jax.Array, factor: jax.Array | None, activation: TowerActivation) -> jax.Array:
+    """`f(x) * factor`, computed in float32. The backward pass saves the inputs alone."""
+    # A loop over layers, or a pipeline's stage, would save each float32 intermediate. On a CPU
+    # any step would, since XLA there merges what is recomputed with what it was computed from.
+    is_cpu = Target.current().platform == "cpu"
+    return jax.checkpoint(_activate, prevent_cse=is_cpu, static_argnums=2)(x, factor, activation)
+
+
+def _activate(x: jax.Array, factor: jax.Array | None, activation: TowerActivation) -> jax.Array:
     y = ACTIVATIONS[activation](x.astype(jnp.float32))
     return (y if factor is None else y * factor).astype(x.dtype)

@@ -1,13 +1,18 @@
 """The `model.vision` section."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from jaxtrain.core.picture_format import PictureFormat, Resample, Resize
 from jaxtrain.core.section import Count, Natural, Positive, Section, Several, Text, derived
-from jaxtrain.models.layers.mlp import Activation
+from jaxtrain.core.types import PyTree
+from jaxtrain.models.layers.mlp import TowerActivation
 from jaxtrain.models.sizes import Heads, Layers, Width, check_divisor
+from jaxtrain.parallel.context_parallel import ContextParallel
+from jaxtrain.parallel.rules import check_divides, shards
+from kernels_pallas.attention import Call
 
 _RGB = Field(min_length=3, max_length=3)
 
@@ -25,7 +30,7 @@ class TowerConfig(Section):
     """The tower's attention heads."""
     mlp_dim: Width = derived()
     """The intermediate size of the tower's MLP. By default 4 × `dim`."""
-    activation: Activation = "gelu_tanh"
+    activation: TowerActivation = "gelu_tanh"
     """The activation function of the tower's MLP."""
     norm_eps: Positive = 1e-6
     """The epsilon of the tower's norms."""
@@ -43,7 +48,7 @@ class TowerConfig(Section):
     """The tower's blocks whose outputs are added after the text model's first blocks."""
     projector: Literal["mlp", "merger", "pooled"] = derived()
     """LLaVA's MLP, Qwen's merger or Gemma's pooling. By default `mlp`, or Qwen's own."""
-    projector_activation: Activation = "gelu"
+    projector_activation: TowerActivation = "gelu"
     """The activation function of the projector."""
     projector_bias: bool = True
     """Whether the `mlp` projector has biases."""
@@ -81,7 +86,112 @@ class TowerConfig(Section):
         self.fill(frames=1, merge=1, projector="mlp", resize="stretch", skips_first=False)
         self.fill(mlp_dim=4 * self.dim)
         check_divisor("model.vision.heads", self.heads, "model.vision.dim", self.dim)
+        self._check_sizes()
+        self._check_layers()
+        self._check_effects()
         return self
+
+    def _check_sizes(self) -> None:
+        if self.tower == "qwen3_vl" and (size := self.dim // self.heads) % 4:
+            raise ValueError(
+                f"model.vision.dim / model.vision.heads is {size}, and RoPE by row and column "
+                "needs a multiple of 4; change either"
+            )
+        if not self.side:
+            raise ValueError(f"model.vision.image_size must be at least a patch, of {self.patch}")
+        if self.resize != "native":
+            check_divisor("model.vision.merge", self.merge, "(image_size / patch)", self.side)
+        elif self.tower != "qwen3_vl":
+            raise ValueError(
+                f"model.vision.resize=native needs the tower qwen3_vl: {self.tower} has positions "
+                "for one size alone; use stretch, crop or pad"
+            )
+        if self.min_pixels > self.max_pixels:
+            raise ValueError(
+                f"model.vision.min_pixels={self.min_pixels} is above model.vision.max_pixels="
+                f"{self.max_pixels}; set both"
+            )
+        if self.skips_first and self.tower == "qwen3_vl":
+            raise ValueError("model.vision.skips_first is for clip and siglip; leave it out")
+        if self.merge > 1 and self.skips_first != (self.tower == "clip"):
+            raise ValueError(
+                f"model.vision.merge={self.merge} takes all the patches and no class token; leave "
+                "model.vision.skips_first out"
+            )
+
+    def _check_layers(self) -> None:
+        given, early = self.feature_layers, self.deepstack_layers
+        if given == () or any(not -self.layers - 1 <= n <= self.layers for n in given or ()):
+            raise ValueError(
+                f"model.vision.feature_layers={[*(given or ())]} must list hidden states, from 0 "
+                f"to {self.layers} or from {-self.layers - 1} to -1"
+            )
+        if [*early] != sorted({*early}) or max(early, default=0) >= self.layers:
+            raise ValueError(
+                f"model.vision.deepstack_layers={[*early]} must rise, and be below "
+                f"model.vision.layers={self.layers}"
+            )
+
+    def _check_effects(self) -> None:
+        needs = {
+            "resize=native": (self.resize == "native", "min_pixels", "max_pixels"),
+            "projector=mlp": (self.projector == "mlp", "projector_bias"),
+            "projector=merger": (self.projector == "merger", "deepstack_layers"),
+            "projector=mlp or merger": (self.projector != "pooled", "projector_activation"),
+        }
+        for needed, (is_met, *keys) in needs.items():
+            if not is_met and (key := self.first_set(*keys)):
+                raise ValueError(f"model.vision.{key} needs model.vision.{needed}; leave it out")
+
+    @property
+    def side(self) -> int:
+        """The side, in patches, of the square that the learned positions cover."""
+        return self.image_size // self.patch
+
+    @property
+    def states(self) -> tuple[int, ...]:
+        """For each hidden state that is projected, how many blocks come before it."""
+        return tuple(layer % (self.layers + 1) for layer in self.feature_layers or (-1,))
+
+    @property
+    def depth(self) -> int:
+        """How many of the blocks run."""
+        return max([*self.states, *(layer + 1 for layer in self.deepstack_layers)])
+
+    @property
+    def ends_in_norm(self) -> bool:
+        """Whether the last norm runs. No hidden state has it, and in CLIP only the pooled token."""
+        return self.tower == "siglip" and self.feature_layers is None
+
+    def mixing_flops(self, keys: PyTree) -> PyTree:
+        """A block's forward FLOPs in attention, for a patch in a picture of so many."""
+        return 4.0 * self.dim * keys
+
+    def sequences(self, patches: int) -> tuple[int, int]:
+        """How many of the tower's sequences a room for so many patches makes, and their length.
+
+        Pictures of one size are a sequence each, and others are packed in one. The length is padded
+        so that the ambient mesh parts no merged square.
+        """
+        own = patches if self.resize == "native" else self.side**2
+        parallel = ContextParallel.of_mesh()
+        unit = self.merge**2 * parallel.devices * parallel.local_chunks * shards("heads")
+        return patches // own, unit * math.ceil((own + (self.tower == "clip")) / unit)
+
+    def attention_calls(self, batch: int, patches: int, dtype: str) -> list[Call]:
+        """Each device's calls of the attention kernel, for a microbatch of `batch` sequences."""
+        (count, length), heads = self.sequences(patches), self.heads // shards("heads")
+        rows, size = batch // shards("rows") * count, self.dim // self.heads
+        lengths = length // shards("sequence"), length
+        call = Call(rows, *lengths, heads, heads, size, size, dtype, segments=True)
+        return [call] if self.depth else []
+
+    def check_mesh(self, text_dim: int) -> None:
+        """Refuses an ambient mesh that does not divide the tower or the projector."""
+        for axis, key in (("heads", "heads"), ("mlp", "mlp_dim"), ("embed", "dim")):
+            check_divides(axis, size := getattr(self, key), f"model.vision.{key}={size}")
+        if self.projector == "mlp":
+            check_divides("mlp", text_dim, f"the projector's width, model.dim={text_dim}")
 
     def picture_format(self) -> PictureFormat:
         red, green, blue = (int(255 * value) for value in self.mean)

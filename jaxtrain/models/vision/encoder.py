@@ -14,12 +14,13 @@ from jaxtrain.models.block import Block, Stream
 from jaxtrain.models.layers.attention import Attention
 from jaxtrain.models.layers.context import Context
 from jaxtrain.models.layers.linear import Linear
-from jaxtrain.models.layers.mlp import MLP
+from jaxtrain.models.layers.mlp import MLP, TowerActivation
 from jaxtrain.models.layers.norm import LayerNorm
 from jaxtrain.models.layers.weights import weight
 from jaxtrain.models.linear_attention_config import Init
 from jaxtrain.models.run_blocks import Blocks, execution_of, run_blocks
 from jaxtrain.models.sizes import Heads, Layers, Width, check_divisor
+from jaxtrain.models.towers.config import TowerConfig
 from jaxtrain.models.vision.base import VisionConfig
 from jaxtrain.parallel.rules import check_divides, constrain, shards
 from kernels_pallas.attention import Call, Mask
@@ -67,10 +68,21 @@ class PatchesConfig(VisionConfig):
         return [Call(batch // shards("rows"), *shape, dtype) for shape in shapes]
 
     def parts(self, rngs: nnx.Rngs) -> tuple[Attention, MLP]:
-        init = Init(std=self.init_std, out_std=self.init_std / (2 * self.layers) ** 0.5, rngs=rngs)
-        shape = (self.dim, self.heads, self.heads, self.dim // self.heads)
-        mlp = MLP(self.dim, self.mlp_dim, "gelu_tanh", is_gated=False, bias=True, **init)
-        return Attention(*shape, out_bias=True, **init), mlp
+        return encoder_parts(self, self.init_std, rngs, "gelu_tanh", bias=False)
+
+
+def encoder_parts(
+    sizes: PatchesConfig | TowerConfig,
+    std: float,
+    rngs: nnx.Rngs,
+    activation: TowerActivation,
+    bias: bool,
+) -> tuple[Attention, MLP]:
+    """A block's layers. `bias` is for the queries, keys and values: the others all have one."""
+    init = Init(std=std, out_std=std / (2 * sizes.layers) ** 0.5, rngs=rngs)
+    shape = (sizes.dim, sizes.heads, sizes.heads, sizes.dim // sizes.heads)
+    mlp = MLP(sizes.dim, sizes.mlp_dim, activation, is_gated=False, bias=True, **init)
+    return Attention(*shape, bias=bias, out_bias=True, **init), mlp
 
 
 class Patches(nnx.Module):
