@@ -36,6 +36,7 @@ def attention_backend(config: Config, mesh: Mesh, record: Json) -> dict[str, str
     """The attention back end. They round differently, so a resumed run keeps its own if it can."""
     calls = _attention_calls(config, mesh)
     situation = f"{config.train.attention} on {jax.local_devices()[0].device_kind} for {calls}"
+    situation = situation.replace(", ahead=False", "")  # As the records of released runs have it.
     if config.train.attention != "auto" or not calls:
         return {"backend": config.train.attention, "for": situation}
     earlier = record.get("attention")

@@ -148,6 +148,11 @@ class DecoderConfig(Section):
         """Whether a picture's tokens have rows and columns, so that the text after it lags."""
         return any(rope.sections for rope in self.ropes())
 
+    @property
+    def has_two_way_pictures(self) -> bool:
+        """Whether a picture's tokens also see the later ones of that picture."""
+        return self.vision is not None and self.vision.two_way
+
     def window_at(self, layer: int) -> int | None:
         return None
 
@@ -212,14 +217,19 @@ class DecoderConfig(Section):
         heads = self._local_heads(kv_heads)
         return choose_strategy(name, *heads, backend, self.attention_dropout > 0)
 
-    def attention_calls(self, batch: int, seq_len: int, dtype: str, strategy: str) -> list[Call]:
-        """Each device's calls of the attention kernel, for a microbatch of `batch` sequences."""
-        devices = shards("sequence")
+    def attention_calls(
+        self, batch: int, seq_len: int, dtype: str, strategy: str, patches: int | None = None
+    ) -> list[Call]:
+        """Each device's calls of the attention kernel, for a microbatch of `batch` sequences.
+
+        `patches` is the room for pictures in a sequence, if the data has any.
+        """
+        devices, ahead = shards("sequence"), bool(patches) and self.has_two_way_pictures
         sizes = (batch // shards("rows"), seq_len // devices, seq_len // devices)
 
         def call(layer: AttentionShape) -> Call:
             heads = (*self._local_heads(layer.kv_heads), layer.key_dim, layer.value_dim)
-            local = Call(*sizes, *heads, dtype, causal=True, segments=True)
+            local = Call(*sizes, *heads, dtype, causal=True, segments=True, ahead=ahead)
             if devices > 1:
                 local = STRATEGIES[strategy].call(replace(local, positions=True), devices)
             return replace(

@@ -43,4 +43,6 @@ def decoder_context(
 
 def document_mask(config: DecoderConfig, batch: TextBatch) -> Mask:
     """The mask of whole sequences, before a layer adds its window."""
-    return Mask(causal=True, q_segments=batch.segments, kv_segments=batch.segments)
+    pictures = pictures_of(batch)
+    ahead = pictures.spans if pictures and config.has_two_way_pictures else None
+    return Mask(causal=True, q_segments=batch.segments, kv_segments=batch.segments, q_ahead=ahead)

@@ -129,7 +129,9 @@ class Search:
         size = tokens * grid.shards("batch") // config.data.seq_len * mesh.shape.get(ISLAND, 1)
         with jax.sharding.use_abstract_mesh(mesh):
             strategy = model.context_strategy("auto", "auto") if strategy == "auto" else strategy
-            calls = model.attention_calls(size, config.data.seq_len, config.train.dtype, strategy)
+            calls = model.attention_calls(
+                size, config.data.seq_len, config.train.dtype, strategy, config.data.patches
+            )
             chosen = (resolve_backend("auto", call) for call in calls)
             return max(chosen, key=[*BACKENDS].index, default=None)
 

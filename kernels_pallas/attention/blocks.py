@@ -34,6 +34,7 @@ def pad_mask(mask: Mask, batch: int, q_len: int, kv_len: int, q_block: int, kv_b
         kv_segments=segments(mask.kv_segments, kv_len, kv_block),
         q_positions=positions(mask.q_positions, q_block),
         kv_positions=positions(mask.kv_positions, kv_block),
+        q_ahead=None if mask.q_ahead is None else pad(mask.q_ahead, 1, q_block),
     )
 
 
@@ -64,11 +65,15 @@ def classify(
     least_behind, most_behind = q.min(-1) - kv.max(-1), q.max(-1) - kv.min(-1)
     some = every = jnp.ones(least_behind.shape, bool)
     if mask.causal:
-        some &= most_behind >= 0
-        every &= least_behind >= 0
+        last = by_q(mask.q_last)
+        some &= last.max(-1) >= kv.min(-1)
+        every &= last.min(-1) >= kv.max(-1)
     if mask.window is not None:
-        some &= (least_behind < mask.window) & (most_behind > -mask.window)
-        every &= (most_behind < mask.window) & (least_behind > -mask.window)
+        some &= least_behind < mask.window
+        every &= most_behind < mask.window
+    if mask.window is not None and not mask.causal:
+        some &= most_behind > -mask.window
+        every &= least_behind > -mask.window
     if mask.q_segments is not None and mask.kv_segments is not None:
         q, kv = by_q(mask.q_segments), by_kv(mask.kv_segments)
         some &= jnp.maximum(_least_id(q), _least_id(kv)) <= jnp.minimum(q.max(-1), kv.max(-1))

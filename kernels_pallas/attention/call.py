@@ -27,6 +27,7 @@ class Call:
     needs_lse: bool = False
     soft_cap: float | None = None
     has_sinks: bool = False
+    ahead: bool = False
 
     @classmethod
     def of(
@@ -59,6 +60,7 @@ class Call:
             needs_lse=needs_lse,
             soft_cap=soft_cap,
             has_sinks=sinks is not None,
+            ahead=mask.q_ahead is not None,
         )
 
 
@@ -83,3 +85,9 @@ def _check_mask(mask: Mask, batch: int, q_len: int, kv_len: int) -> None:
         expected = [((batch, q_len), "int32"), ((batch, kv_len), "int32")]
         if found not in (expected, [None, None]):
             raise ValueError(f"q_{part} and kv_{part} must be {expected} or None; found {found}")
+    if (ahead := mask.q_ahead) is None:
+        return
+    if not mask.causal:
+        raise ValueError("q_ahead widens a causal mask; set causal=True, or leave it out")
+    if (given := (ahead.shape, ahead.dtype.name)) != expected[0]:
+        raise ValueError(f"q_ahead must be {expected[0]} or None; found {given}")

@@ -23,6 +23,9 @@ class Mask:
         not negative. A negative id marks padding. Ids need be neither sorted nor contiguous.
       q_positions, kv_positions: int32 `[batch, length]`, both or neither, in any order. They
         default to each token's index, so query 0 lines up with key 0 when the lengths differ.
+      q_ahead: int32 `[batch, length]`, not negative, with `causal`. A query also sees this many
+        positions after its own, as in a picture or a prefix that attends both ways. The window
+        then hides only earlier keys.
     """
 
     causal: bool = field(default=False, metadata={"static": True})
@@ -31,6 +34,7 @@ class Mask:
     kv_segments: jax.Array | None = None
     q_positions: jax.Array | None = None
     kv_positions: jax.Array | None = None
+    q_ahead: jax.Array | None = None
 
     def with_positions(self, batch: int, q_len: int, kv_len: int) -> "Mask":
         """The same mask with its default positions written out, so that it can be sliced."""
@@ -42,6 +46,12 @@ class Mask:
             kv_positions=jnp.broadcast_to(jnp.arange(kv_len, dtype=jnp.int32), (batch, kv_len)),
         )
 
+    @property
+    def q_last(self) -> jax.Array:
+        """The last position that `causal` lets each query see. Positions must be written out."""
+        assert self.q_positions is not None
+        return self.q_positions if self.q_ahead is None else self.q_positions + self.q_ahead
+
     def dense(self, batch: int, q_len: int, kv_len: int) -> jax.Array:
         """bool `[batch, q_len, kv_len]`: true where the query sees the key."""
         mask = self.with_positions(batch, q_len, kv_len)
@@ -49,9 +59,9 @@ class Mask:
         behind = mask.q_positions[:, :, None] - mask.kv_positions[:, None, :]
         visible = jnp.ones((batch, q_len, kv_len), bool)
         if mask.causal:
-            visible &= behind >= 0
+            visible &= behind >= (0 if mask.q_ahead is None else -mask.q_ahead[:, :, None])
         if mask.window is not None:
-            visible &= jnp.abs(behind) < mask.window
+            visible &= (behind if mask.causal else jnp.abs(behind)) < mask.window
         if mask.q_segments is not None and mask.kv_segments is not None:
             q_segments = mask.q_segments[:, :, None]
             visible &= (q_segments == mask.kv_segments[:, None, :]) & (q_segments >= 0)
@@ -74,7 +84,7 @@ class Mask:
         if q_ids is None or kv_ids is None:
             q_ids, kv_ids = jnp.zeros_like(q_at), jnp.zeros_like(kv_at)
         reach = mask.window or 2**30
-        ends = [q_at - reach, q_at if mask.causal else q_at + reach - 1]
+        ends = [q_at - reach, mask.q_last if mask.causal else q_at + reach - 1]
         is_real = (q_ids >= 0).astype(jnp.int32)
         columns = (
             [kv_ids, q_ids, q_ids],

@@ -57,6 +57,7 @@ class _Grid:
             self.mask,
             q_segments=cut(self.mask.q_segments, i, self.q_block),
             q_positions=cut(self.mask.q_positions, i, self.q_block),
+            q_ahead=cut(self.mask.q_ahead, i, self.q_block),
             kv_segments=cut(self.mask.kv_segments, j, self.kv_block),
             kv_positions=cut(self.mask.kv_positions, j, self.kv_block),
         ).dense(self.batch, self.q_block, self.kv_block)

@@ -32,8 +32,8 @@ def attend(
         v = jnp.pad(v, ((0, 0), (0, 1), (0, 0), (0, 0)))
 
     def of_queries(*by_query: jax.Array) -> tuple[jax.Array, jax.Array]:
-        q, positions, segments = jax.tree.map(lambda x: x.swapaxes(0, 1), by_query)
-        own = replace(mask, q_positions=positions, q_segments=segments)
+        q, positions, segments, ahead = jax.tree.map(lambda x: x.swapaxes(0, 1), by_query)
+        own = replace(mask, q_positions=positions, q_segments=segments, q_ahead=ahead)
         visible = own.dense(batch, q.shape[1], k.shape[1])[:, None]
         scores = scale * jnp.einsum("bqhd,bkhd->bhqk", q.astype(wide), k, precision="highest")
         scores = capped(scores, soft_cap)
@@ -49,6 +49,7 @@ def attend(
         out = jnp.einsum("bhqk,bkhd->qbhd", weights, v, precision="highest")
         return out.astype(dtype), jnp.where(sees_any, lse, -jnp.inf)[..., 0].transpose(2, 0, 1)
 
-    by_query = jax.tree.map(lambda x: x.swapaxes(0, 1), (q, mask.q_positions, mask.q_segments))
+    by_query = (q, mask.q_positions, mask.q_segments, mask.q_ahead)
+    by_query = jax.tree.map(lambda x: x.swapaxes(0, 1), by_query)
     out, lse = map_rows(of_queries, by_query, batch * heads * k.shape[1])
     return out.swapaxes(0, 1), lse.transpose(1, 2, 0)

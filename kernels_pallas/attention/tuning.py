@@ -205,6 +205,11 @@ def sample_inputs(call: Call, documents: int = 3) -> Inputs:
         ids[:, length - length // 100 :] = PADDING
         q_ids, kv_ids = jnp.asarray(ids[:, : call.q_len]), jnp.asarray(ids[:, : call.kv_len])
         mask = dataclasses.replace(mask, q_segments=q_ids, kv_segments=kv_ids)
+    if call.ahead:
+        # Every other run of tokens attends both ways, and is long enough to cross tiles.
+        run, offset = np.divmod(np.arange(call.q_len, dtype=np.int32), call.q_len // 7 + 2)
+        ahead = run % 2 * (call.q_len // 7 + 1 - offset)
+        mask = dataclasses.replace(mask, q_ahead=jnp.tile(ahead, (call.batch, 1)))
     return (
         normal(call.q_len, call.heads, call.head_dim),
         normal(call.kv_len, call.kv_heads, call.head_dim),

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 
 from kernels_pallas import hopper
-from kernels_pallas.attention import flash
+from kernels_pallas.attention import blocks, flash
 from kernels_pallas.attention.call import Call
 from kernels_pallas.attention.mask import Mask
 from kernels_pallas.attention.mosaic import stored
 from kernels_pallas.attention.mosaic.scoring import Scoring
-from kernels_pallas.attention.mosaic.tiles import MMA_TILES, TILINGS, tiles_of
+from kernels_pallas.attention.mosaic.tiles import MMA_TILES, TILINGS, padded_dims, tiles_of
 from kernels_pallas.target import Target
 from kernels_pallas.tuned import Tune, tuned
 
@@ -31,7 +31,7 @@ def why_not(call: Call, target: Target) -> str | None:
     if reason := hopper.why_not_in_mosaic(call.dtype):
         return reason
     served = TILINGS if target.is_hopper else MMA_TILES
-    if (dims := (call.head_dim, call.value_dim)) not in served:
+    if (dims := padded_dims(call)) not in served:
         return f"it needs head and value dims of {' or '.join(map(str, served))}; found {dims}"
     return None
 
@@ -73,12 +73,15 @@ def forward(
     """
     from kernels_pallas.attention.mosaic import kernel_forward, mma_kernels
 
-    sign, size = _sign_and_size(scale)
+    call, (sign, size) = Call.of(q, k, v, mask), _sign_and_size(scale)
+    q, k, v = _padded(call, q, k, v)
     operands = (q if sign == 1 else q * sign, k, v, mask, Scoring(size, soft_cap))
     if _takes_mma(target := Target.current()):
-        return mma_kernels.out_and_lse(*operands, target, interpret)
-    tiles = tiles_of("forward", q.shape[3], v.shape[3], soft_cap is not None, tune)
-    return kernel_forward.out_and_lse(*operands, tiles, interpret)
+        out, lse = mma_kernels.out_and_lse(*operands, target, interpret)
+    else:
+        tiles = tiles_of("forward", q.shape[3], v.shape[3], soft_cap is not None, tune)
+        out, lse = kernel_forward.out_and_lse(*operands, tiles, interpret)
+    return out[..., : call.value_dim], lse
 
 
 def backward(
@@ -99,6 +102,8 @@ def backward(
     """A `flash.Backward`. It uses no atomics, so its sums are always taken in the same order."""
     from kernels_pallas.attention.mosaic import kernel_dkv, kernel_dq, kernel_dq_stored, mma_kernels
 
+    call = Call.of(q, k, v, mask, soft_cap=soft_cap)
+    q, k, v, dout = _padded(call, q, k, v, dout)
     variant = (q.shape[3], v.shape[3], soft_cap is not None)
     sign, size = _sign_and_size(scale)
     # A query that sees nothing has scores of -inf, and taking an lse of -inf from those gives NaN.
@@ -106,13 +111,21 @@ def backward(
     operands = (q if sign == 1 else q * sign, k, v, mask, dout, lse, delta, Scoring(size, soft_cap))
     if _takes_mma(target := Target.current()):
         dq, dk, dv = mma_kernels.gradients(*operands, target, interpret)
-    elif stored.is_chosen(sized_as or Call.of(q, k, v, mask, soft_cap=soft_cap), tune):
+    elif stored.is_chosen(sized_as or call, tune):
         tiles = tiles_of("dkv", *variant, tune)
         dq, dk, dv = kernel_dq_stored.gradients(*operands, tiles, interpret)
     else:
         dq = kernel_dq.q_gradient(*operands, tiles_of("dq", *variant, tune), interpret)
         dk, dv = kernel_dkv.kv_gradients(*operands, tiles_of("dkv", *variant, tune), interpret)
-    return dq if sign == 1 else dq * sign, dk, dv
+    dq = dq if sign == 1 else dq * sign
+    return dq[..., : call.head_dim], dk[..., : call.head_dim], dv[..., : call.value_dim]
+
+
+def _padded(call: Call, *operands: jax.Array) -> tuple[jax.Array, ...]:
+    """Each pass pads for itself, so that what is saved between them keeps its own size."""
+    if (dims := padded_dims(call)) == (call.head_dim, call.value_dim):
+        return operands
+    return tuple(blocks.pad(x, 3, dims[0]) for x in operands)
 
 
 def _takes_mma(target: Target) -> bool:

@@ -55,6 +55,8 @@ class Schedule:
     Attributes:
       row_ids, column_ids: int32 `[batch, length]` under "segments" and "positions", where the
         mask uses them. Padding is -1 in rows and -2 in columns, so that equal ids are enough.
+        Queries that see ahead have their last key's position under "last" or, with no window to
+        measure from their own, in place of those.
     """
 
     tiles: Tiles
@@ -87,8 +89,10 @@ class Schedule:
             mask = mask.with_positions(batch, q_len, kv_len)
             assert mask.q_positions is not None
             assert mask.kv_positions is not None
-            rows, columns = (mask.q_positions, mask.kv_positions)[::turn]
-            row_ids["positions"], column_ids["positions"] = rows, columns
+            by_query, by_key = (row_ids, column_ids)[::turn]
+            by_query["positions"], by_key["positions"] = mask.q_positions, mask.kv_positions
+            if mask.q_ahead is not None:
+                by_query["positions" if mask.window is None else "last"] = mask.q_last
 
         visits = Visits.of(kinds if rows_are_queries else kinds.swapaxes(1, 2))
         return cls(tiles, rows_are_queries, mask.causal, mask.window, visits, row_ids, column_ids)

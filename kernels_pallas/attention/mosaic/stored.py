@@ -11,6 +11,7 @@ at dim 128, and reading those 0.75 µs. At dim 64 the matmuls take 0.65 µs, and
 import numpy as np
 
 from kernels_pallas.attention.call import Call
+from kernels_pallas.attention.mosaic.tiles import padded_dims
 from kernels_pallas.tuned import Tune, tuned
 
 TILE = 128
@@ -22,8 +23,7 @@ _MOST_BYTES = 9 * 2**28
 
 def fits(call: Call) -> bool:
     """Whether it can pay, and has room. With a soft cap, dK and dV have no registers to spare."""
-    dims = (call.head_dim, call.value_dim)
-    return dims in _DIMS and call.soft_cap is None and size(call) <= _MOST_BYTES
+    return padded_dims(call) in _DIMS and call.soft_cap is None and size(call) <= _MOST_BYTES
 
 
 def is_chosen(call: Call, tune: Tune = tuned) -> bool:
@@ -33,7 +33,8 @@ def is_chosen(call: Call, tune: Tune = tuned) -> bool:
 
 def choice_name(call: Call) -> str:
     """What a `Tune` is asked: whether the scores' gradient is "stored", or formed "twice"."""
-    return f"flash_attention_backward {call.head_dim}x{call.value_dim}"
+    head_dim, value_dim = padded_dims(call)
+    return f"flash_attention_backward {head_dim}x{value_dim}"
 
 
 def size(call: Call) -> int:
@@ -46,8 +47,8 @@ def most_visits(call: Call) -> np.ndarray:
     keys, queries = (np.arange(0, length, TILE) for length in (call.kv_len, call.q_len))
     behind = queries - keys[:, None]
     may_see = np.ones(behind.shape, bool)
-    if call.causal and not call.positions:
+    if call.causal and not (call.positions or call.ahead):
         may_see &= behind >= 0
     if call.window is not None and not call.positions:
-        may_see &= np.abs(behind) - (TILE - 1) < call.window
+        may_see &= (behind if call.causal else np.abs(behind)) - (TILE - 1) < call.window
     return np.maximum(may_see.sum(1), 1)  # Keys that no query sees visit one too: see `Visits`.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kernels_pallas.attention.call import Call
 from kernels_pallas.hopper import CONSUMERS
 from kernels_pallas.target import Target
 from kernels_pallas.tuned import Tune
@@ -86,6 +87,17 @@ TILINGS = {
     ),
 }
 """Keyed by `(head_dim, value_dim)`."""
+
+
+def padded_dims(call: Call) -> tuple[int, int]:
+    """The head and value dims at which the kernels take a call.
+
+    An encoder's heads, such as SigLIP's of 72, are filled up with zeros, which change no score.
+    That may at most double the work.
+    """
+    dims = (call.head_dim, call.value_dim)
+    fitting = [n for n in (64, 128) if n // 2 < call.head_dim == call.value_dim <= n]
+    return (fitting[0], fitting[0]) if fitting and not call.causal else dims
 
 
 def tiles_of(kernel: str, head_dim: int, value_dim: int, is_capped: bool, tune: Tune) -> Tiles:

@@ -75,6 +75,7 @@ class Work:
         ids and for the scores at the same time.
         """
         causal, window = self.schedule.causal, self.schedule.window
+        queries, query_axis = (rows, ROWS) if self.schedule.rows_are_queries else (columns, COLUMNS)
 
         def ids(name: str) -> tuple[jax.Array, jax.Array]:
             shape = (*rows[name].shape, *columns[name].shape)
@@ -85,7 +86,10 @@ class Work:
         conditions = []
         if "positions" in columns:
             query, key = ids("positions")
-            if causal:
+            if "last" in queries:
+                last = registers.spread(load(queries["last"], query_axis), query_axis, key.shape)
+                conditions.append(last >= key)
+            elif causal:
                 conditions.append(query >= key)
             if window is not None:
                 conditions.append(query - key < window)

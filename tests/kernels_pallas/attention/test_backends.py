@@ -38,6 +38,7 @@ CASES = {
     "causal window": (21, 21, Mask(causal=True, window=4)),
     "window past the keys": (21, 9, Mask(window=3)),
     "packed, with a row of padding": (21, 21, Mask(True, None, PACKED, PACKED)),
+    "ahead, past a window": (21, 21, Mask(True, 3, PACKED, PACKED, q_ahead=ids(21, 0, 10, 4))),
     "all, unsorted": (
         13,
         21,
@@ -57,7 +58,8 @@ def sees(mask, b, i, j):
         (i, j) if mask.q_positions is None else (mask.q_positions[b, i], mask.kv_positions[b, j])
     )
     in_segment = mask.q_segments is None or 0 <= mask.q_segments[b, i] == mask.kv_segments[b, j]
-    return in_segment and (to <= at or not mask.causal) and abs(at - to) < (mask.window or np.inf)
+    window, ahead = mask.window or np.inf, 0 if mask.q_ahead is None else mask.q_ahead[b, i]
+    return in_segment and at - window < to <= at + (ahead if mask.causal else window - 1)
 
 
 def by_hand(q, k, v, mask, dout, dlse, cap=None, sinks=None):
@@ -84,6 +86,7 @@ def by_hand(q, k, v, mask, dout, dlse, cap=None, sinks=None):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.sweep("portable-ahead, past a window", "cudnn's masks-ahead, past a window")
 def test_outputs_and_gradients_match_float64(backend, case):
     check_against_float64(backend, case)
 
@@ -159,6 +162,7 @@ def test_a_back_end_that_cannot_serve_says_why(backend, reason):
         ({"dtype": "float32"}, "bfloat16"),
         ({"needs_lse": True}, "log-sum-exp"),
         ({"has_sinks": True}, "no sinks"),
+        ({"causal": True, "ahead": True}, "see ahead"),
         ({"soft_cap": 50.0}, "no soft cap"),
         ({"value_dim": 64}, "equal head and value"),
         ({"segments": True, "q_len": 127}, "even"),
@@ -179,5 +183,7 @@ def test_arguments_that_do_not_fit_are_named():
         attention(q, k, v, sinks=np.zeros(2, np.float32))
     with pytest.raises(ValueError, match="soft_cap must be positive"):
         attention(q, k, v, soft_cap=0)
+    with pytest.raises(ValueError, match="q_ahead widens a causal mask"):
+        attention(q, k, v, Mask(q_ahead=ids(4, 0, 2, 0)))
     with pytest.raises(ValueError, match="q_segments and kv_segments"):
         attention(q, k, v, Mask(q_segments=ids(4, 0, 2, 0)))

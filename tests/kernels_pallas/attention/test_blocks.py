@@ -8,7 +8,7 @@ import pytest
 from kernels_pallas.attention import blocks
 from kernels_pallas.attention.blocks import EMPTY, FULL, PARTIAL
 from kernels_pallas.attention.mask import Mask
-from tests.support.mosaic_masks import documents, mask_of
+from tests.support.mosaic_masks import ahead, documents, mask_of
 
 classify = jax.jit(blocks.classify, static_argnums=range(1, 6))
 
@@ -62,6 +62,14 @@ def test_packed_documents_with_padding_are_classified_exactly():
     ids = documents([(0, 9), (1, 3), (2, 6), (-1, 6)], [(-1, 5), (4, 19)])
     mask, sizes = Mask(True, q_segments=ids, kv_segments=ids), (2, 24, 24, 4, 4)
     np.testing.assert_array_equal(classify(mask, *sizes), true_kinds(mask, *sizes))
+
+
+@pytest.mark.parametrize("window", [None, 3, 9])
+def test_queries_that_see_ahead_are_classified_exactly_once_padded(window):
+    mask = Mask(True, window, q_ahead=ahead(22, (1, 3), (3, 17), (19, 22)))
+    padded, sizes = blocks.pad_mask(mask, 1, 22, 22, 4, 2), (1, 24, 22, 4, 2)
+    np.testing.assert_array_equal(padded.dense(1, 24, 22)[:, :22], mask.dense(1, 22, 22))
+    np.testing.assert_array_equal(classify(padded, *sizes), true_kinds(padded, *sizes))
 
 
 def test_classifying_holds_nothing_as_large_as_the_dense_mask():

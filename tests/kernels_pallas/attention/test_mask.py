@@ -20,10 +20,11 @@ def test_the_pairs_of_a_row_too_long_for_int32_are_counted():
     assert Mask(causal=True).count_pairs(1, n, n) == pytest.approx(n * (n + 1) / 2, rel=1e-5)
 
 
-@given(st.booleans(), st.sampled_from([None, 3]), st.integers(0, 2**32))
-def test_counting_pairs_agrees_with_the_dense_mask_in_any_order(causal, window, seed):
+@given(st.sampled_from(["", "causal", "ahead"]), st.sampled_from([None, 3]), st.integers(0, 2**32))
+def test_counting_pairs_agrees_with_the_dense_mask_in_any_order(kind, window, seed):
     rng = np.random.default_rng(seed)
     ids = (rng.integers(-1, high, (2, n), np.int32) for high in (3, 9) for n in (11, 14))
-    mask = Mask(causal, window, *ids)
+    ahead = rng.integers(0, 6, (2, 11), np.int32) if kind == "ahead" else None
+    mask = Mask(bool(kind), window, *ids, q_ahead=ahead)
     count = jax.jit(Mask.count_pairs, static_argnums=(1, 2, 3))(mask, 2, 11, 14)
     assert count == mask.dense(2, 11, 14).sum()

@@ -37,6 +37,9 @@ needs_mosaic = pytest.mark.skipif(
         {"heads": 64, "head_dim": 64, "value_dim": 64, "window": 128, "has_sinks": True},
         {"q_len": 1, "kv_len": 77, "heads": 6, "kv_heads": 2},
         {"window": 4, "positions": True, "needs_lse": True},
+        {"window": 1024, "ahead": True},
+        {"causal": False, "head_dim": 72, "value_dim": 72, "q_len": 729, "kv_len": 729},
+        {"causal": False, "head_dim": 80, "value_dim": 80},
     ],
 )
 def test_any_mask_and_length_is_served(change):
@@ -49,6 +52,7 @@ def test_any_mask_and_length_is_served(change):
     [
         ({"dtype": "float32"}, "bfloat16 or float16; found float32"),
         ({"head_dim": 96, "value_dim": 96}, "(192, 128) or (256, 256); found (96, 96)"),
+        ({"causal": False, "head_dim": 32, "value_dim": 32}, "found (32, 32)"),
         ({"value_dim": 64}, "found (128, 64)"),
     ],
 )
@@ -151,6 +155,12 @@ def test_the_room_for_stored_tiles_is_what_the_mask_leaves_visible(kind, lengths
     visible = np.asarray(mask_of(kind, 1, *whole).dense(1, *whole))
     tiles = visible.reshape(whole[0] // 128, 128, -1, 128).any((1, 3))
     assert list(stored.most_visits(call)) == list(np.maximum(tiles.sum(0), 1))
+
+
+def test_queries_that_see_ahead_get_room_for_every_later_tile():
+    call = Call(1, 640, 640, 1, 1, 128, 128, "bfloat16", causal=True, ahead=True)
+    assert list(stored.most_visits(call)) == [5] * 5
+    assert list(stored.most_visits(dataclasses.replace(call, window=129))) == [2, 3, 4, 5, 5]
 
 
 @pytest.mark.parametrize(

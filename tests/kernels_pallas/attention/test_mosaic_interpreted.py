@@ -15,7 +15,7 @@ from kernels_pallas.attention import flash, mosaic, reference
 from kernels_pallas.attention.mask import Mask
 from kernels_pallas.attention.mosaic.tiles import TILINGS, Tiles, Tiling
 from kernels_pallas.target import Target
-from tests.support.mosaic_masks import documents
+from tests.support.mosaic_masks import ahead, documents
 
 pytestmark = [
     pytest.mark.slow,
@@ -157,6 +157,32 @@ CASES = {
         heads=2,
         kv_heads=2,
     ),
+    "pictures longer than the window": Case(
+        256, 256, Mask(True, 20, q_ahead=ahead(256, (3, 40), (40, 200))), head_dim=64
+    ),
+    "stored, pictures in documents": Case(
+        300,
+        300,
+        Mask(
+            causal=True,
+            **segments(documents([(0, 270), (1, 25), (-1, 5)])),
+            q_ahead=ahead(300, (100, 265), (270, 290)),
+        ),
+    ),
+    "stored, pictures and a window": Case(
+        384, 384, Mask(True, 100, q_ahead=ahead(384, (90, 380))), heads=2
+    ),
+    "dim 256, pictures and a window": Case(
+        130, 130, Mask(True, 20, q_ahead=ahead(130, (30, 130))), head_dim=256
+    ),
+    "a tower's heads of 72": Case(
+        100,
+        100,
+        Mask(**segments(documents([(0, 49), (1, 49), (-1, 2)]))),
+        heads=2,
+        kv_heads=2,
+        head_dim=72,
+    ),
     "nothing visible": Case(
         128, 256, Mask(causal=True, **positions(np.arange(128), np.arange(256) + 128))
     ),
@@ -200,7 +226,12 @@ def check(case, caplog):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.sweep(
-    "dim 256, full tiles", "a soft cap, full tiles", "stored, two sequences, 4 heads on 2"
+    "dim 256, full tiles",
+    "a soft cap, full tiles",
+    "stored, two sequences, 4 heads on 2",
+    "stored, pictures in documents",
+    "stored, pictures and a window",
+    "dim 256, pictures and a window",
 )
 def test_outputs_and_gradients_match_the_reference(name, caplog):
     check(CASES[name], caplog)
