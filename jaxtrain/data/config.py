@@ -7,11 +7,12 @@ from typing import Annotated, Literal, NamedTuple, Self
 from pydantic import Field, JsonValue, PlainValidator, PrivateAttr, model_validator
 
 from jaxtrain.core.errors import suggest
+from jaxtrain.core.picture_format import PictureFormat
 from jaxtrain.core.section import BelowOne, Natural, Section, Several, Text
 from jaxtrain.core.types import Json
 from jaxtrain.core.user_code import is_import_path
 from jaxtrain.data.readers.keys import COLUMNS
-from jaxtrain.data.readers.options import ReadOptions
+from jaxtrain.data.readers.options import NO_TOWER, ReadOptions
 
 _READER_KEYS = ("encoding", "tsv_quotes", "on_error", "blank_replies", "ignore")
 RECORD_KEYS = (*_READER_KEYS, "template_args", "reasoning")
@@ -148,6 +149,7 @@ class DataConfig(Section):
     classes: Several[Text] | None = None
     """The names of an IDX file's labels. By default their numbers."""
     _distinct_tokens: tuple[tuple[int, int], ...] = PrivateAttr(())
+    _pictures: PictureFormat | str = PrivateAttr(NO_TOWER)
 
     @model_validator(mode="before")
     @classmethod
@@ -199,6 +201,17 @@ class DataConfig(Section):
         config._distinct_tokens = counts
         return config
 
+    @property
+    def picture_format(self) -> PictureFormat | None:
+        """Once the data is being prepared: how the model takes pictures, if it takes any."""
+        return None if isinstance(self._pictures, str) else self._pictures
+
+    def with_pictures(self, form: PictureFormat | str) -> Self:
+        """The section for a model that takes pictures in this format, or none for this reason."""
+        config = self.model_copy()
+        config._pictures = form
+        return config
+
     def first_of_text(self) -> str | None:
         """The first text-only key that is set. A stored config of any source may say `cut`."""
         return self.first_set(*_TEXT_KEYS) or ("overlong" if self.overlong == "drop" else None)
@@ -207,6 +220,7 @@ class DataConfig(Section):
         """How the files of `source` are read or, without one, those of `eval`."""
         keys = (*_READER_KEYS, "image_folder", "image_urls", "image_pixel_limit")
         shared = {key: getattr(self, key) for key in keys}
+        shared["picture_refusal"] = None if self.picture_format else self._pictures
         return ReadOptions(columns=source.columns if source else self.columns, **shared)
 
     def sources(self) -> list[SourceConfig]:

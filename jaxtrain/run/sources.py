@@ -38,6 +38,7 @@ from jaxtrain.data.user_source import Dataset
 from jaxtrain.models.peft.sections import tokenizer_of
 from jaxtrain.models.vision.base import VisionConfig
 from jaxtrain.parallel.hosts import from_primary, together
+from jaxtrain.run.picture_token import with_picture_token
 from jaxtrain.run.prompt_data import fit_prompts, read_prompts, sampled_tokens
 from jaxtrain.run.vocab_checks import (
     check_positions,
@@ -231,6 +232,7 @@ def _prepare_text(
 ) -> tuple[Config, Corpus]:
     if isinstance(config.model, VisionConfig):
         raise UserError(f"a {config.model.family} takes images; set data.source=images")
+    config = with_picture_token(config)
     data, objective, limit = config.data, config.train.text_objective, position_limit(config)
 
     # What a run has already trained with is not refused later.

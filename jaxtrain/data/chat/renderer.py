@@ -12,6 +12,7 @@ from jaxtrain.data.chat.call_format import CallFormat
 from jaxtrain.data.chat.escaping import SEPARATOR, SPELT_SEPARATOR, SpecialTokens, unescaped
 from jaxtrain.data.chat.field_check import FieldCheck
 from jaxtrain.data.chat.headers import COMMANDS
+from jaxtrain.data.chat.parts import taking_text
 from jaxtrain.data.chat.reasoning import TAGS, Policy, Reasoning
 from jaxtrain.data.chat.sandbox import Sandbox
 from jaxtrain.data.chat.template import HIDDEN, Rendering, Template, TemplateError
@@ -66,12 +67,25 @@ class Chat:
 
     @cached_property
     def template(self) -> Template:
-        return Template(self.source, {**self._named, **self._options.template_args})
+        return self._text_template
+
+    @cached_property
+    def _text_template(self) -> Template:
+        return taking_text(Template(self.source, {**self._named, **self._options.template_args}))
+
+    @property
+    def _is_for_parts(self) -> bool:
+        return self._text_template.source != self.source
+
+    @property
+    def takes_prefix(self) -> bool:
+        """Whether its text gets the tokenizer's BOS if it has none, as a processor's text does."""
+        return self._is_for_parts
 
     def in_sandbox(self, kind: type[Sandbox]) -> "Chat":
         """A copy whose template runs in another kind of sandbox."""
         copy = Chat(self.source, self._named, self._added, self._options)
-        copy.template = Template(self.source, self.template.variables, kind)
+        copy.template = Template(self.template.source, self.template.variables, kind)
         return copy
 
     @cached_property

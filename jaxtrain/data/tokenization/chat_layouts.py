@@ -38,6 +38,7 @@ class _Layout(NamedTuple):
     spans: list[tuple[int, int, int, int]] | None
     """For the start and the end of each: its offset without the texts, and the texts before it."""
     end_tokens: Sequence[str]
+    suffix: Sequence[int] | None
     notes: list[str]
     searches: _Searches
     first_chars: set[str]
@@ -48,7 +49,7 @@ class _Layout(NamedTuple):
 
     def fill(self, texts: list[str]) -> MaskedText | None:
         """The conversation with these texts, or None if it might be written in another way."""
-        parts, spans, end_tokens, _, searches, first_chars, last_chars, _ = self
+        parts, spans, end_tokens, suffix, _, searches, first_chars, last_chars, _ = self
         joined = "".join(texts)
         for char, search in searches:
             if char in joined and search(joined):
@@ -60,10 +61,10 @@ class _Layout(NamedTuple):
         parts = parts.copy()
         parts[1::2] = texts
         if spans is None:
-            return MaskedText("".join(parts), None, end_tokens)
+            return MaskedText("".join(parts), None, end_tokens, suffix)
         before = [0, *accumulate(map(len, texts))]
         own = [(start + before[i], end + before[j]) for start, i, end, j in spans]
-        return MaskedText("".join(parts), own, end_tokens)
+        return MaskedText("".join(parts), own, end_tokens, suffix)
 
 
 class ChatLayouts:
@@ -75,10 +76,11 @@ class ChatLayouts:
         """By shape: its layout, or how often it has come so far, or None if it has no layout."""
 
     def write(self, side: Conversation, trained: int, note: Callable[[str], None]) -> MaskedText:
-        messages, tools, arguments, _ = side
+        messages, tools, arguments, pictures = side
         # Each message has a role and a text, so the sum shows that none has more.
         is_plain = sum(map(len, messages)) == 2 * len(messages) <= 2 * _MOST_MESSAGES
-        texts = [*map(_content, messages)] if is_plain and tools is None and not arguments else []
+        is_plain = is_plain and tools is None and not (arguments or pictures)
+        texts = [*map(_content, messages)] if is_plain else []
         if texts and all(texts) and not any(map(str.isspace, texts)):
             layout = self._layout(roles := tuple(map(_role, messages)), (), trained)
             if layout and not layout.keeps_space and (bare := [*map(str.strip, texts)]) != texts:
@@ -115,7 +117,7 @@ class ChatLayouts:
             chat, sandbox = self._watched, self._watched.template.sandbox
             assert isinstance(sandbox, WatchingSandbox)
             sandbox.forget()
-            text, spans, end_tokens, _ = masked_chat(
+            text, spans, end_tokens, suffix, _ = masked_chat(
                 chat, Conversation(messages), trained, self._reading, notes.append
             )
             # The texts are also searched before the template has them.
@@ -137,6 +139,7 @@ class ChatLayouts:
             [part for own in between for part in ("", own)][1:],
             None if spans is None else [(*without_texts(a), *without_texts(b)) for a, b in spans],
             end_tokens,
+            suffix,
             notes,
             _searches(frozenset().union(*(sought for _, sought in searches))),
             set().union(*(_edge_chars(*search, 1) for search in searches)),

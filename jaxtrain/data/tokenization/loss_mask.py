@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jaxtrain.data.chat.renderer import Chat
 from jaxtrain.data.chat.template import Rendering, Span
 from jaxtrain.data.example_types import Completion, Conversation, Preference
+from jaxtrain.data.pictures.reference import PictureRef
 from jaxtrain.data.reading import Reading
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 
@@ -25,7 +26,9 @@ class MaskedText(NamedTuple):
     end_tokens: Sequence[str] = ()
     """The end-of-turn tokens, at one of which most spans end."""
     suffix: Sequence[int] | None = None
-    """The ids that end plain text, which also takes a prefix. None under a chat template."""
+    """The ids that end a text that takes a prefix, as plain text does. None for any other."""
+    pictures: tuple[PictureRef, ...] = ()
+    """The text has one picture token for each."""
 
 
 WriteChat = Callable[[Conversation, int, Callable[[str], None]], MaskedText]
@@ -63,8 +66,10 @@ def masked_chat(
     written, rendering = chat.write(side, note, adds_end=not reading.inputs_last_token)
     if chat.needs_preambles(side):
         note(TOOLS_NOTE)
+    suffix = () if chat.takes_prefix else None
     if reading.trains_prompts:
-        return MaskedText(rendering.text, _all_but_unweighted(chat, written, rendering))
+        trained_spans = _all_but_unweighted(chat, written, rendering)
+        return MaskedText(rendering.text, trained_spans, (), suffix, side.pictures)
     # Counted from the end, since a system message may have been left out.
     first = len(written.messages) - trained
     spans = [
@@ -73,7 +78,7 @@ def masked_chat(
         if index >= first and written.messages[index].get("weight") != 0
         for span in spans
     ]
-    return MaskedText(rendering.text, spans, _end_tokens(chat))
+    return MaskedText(rendering.text, spans, _end_tokens(chat), suffix, side.pictures)
 
 
 def _end_tokens(chat: Chat) -> tuple[str, ...]:
@@ -84,16 +89,19 @@ def _as_given(side: Completion | Conversation, tokenizer: Tokenizer) -> Completi
     """A side of a pair, as plain text if its prompt has been through the chat template already."""
     if isinstance(side, Conversation) and not side.tools and len(side.messages) == 2:
         prompt, reply = side.messages
-        is_text = prompt.keys() == reply.keys() == {"role", "content"}
+        is_text = prompt.keys() == reply.keys() == {"role", "content"} and not side.pictures
         if is_text and tokenizer.chat_for(side).is_formatted(prompt["content"]):
             return Completion(prompt["content"], reply["content"])
     return side
 
 
 def _plain(example: Completion, reading: Reading, tokenizer: Tokenizer) -> MaskedText:
-    text = example.prompt + example.completion
-    spans = None if reading.trains_prompts else [(len(example.prompt), len(text))]
-    return MaskedText(text, spans, suffix=tokenizer.suffix_for(example.completion, is_reply=True))
+    prompt, completion, pictures = example
+    if pictures:
+        prompt, completion = map(tokenizer.picture_chat().plain, (prompt, completion))
+    text = prompt + completion
+    spans = None if reading.trains_prompts else [(len(prompt), len(text))]
+    return MaskedText(text, spans, (), tokenizer.suffix_for(completion, is_reply=True), pictures)
 
 
 def _all_but_unweighted(

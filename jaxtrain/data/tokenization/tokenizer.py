@@ -5,25 +5,29 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import compress, groupby
 from operator import not_
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
 
 from jaxtrain.core.errors import UserError, either, suggest
 from jaxtrain.core.object_cache import local_file
+from jaxtrain.core.picture_format import PictureFormat
 from jaxtrain.core.types import Json
 from jaxtrain.data.chat.escaping import SEPARATOR, SpecialTokens, escaping_spec
+from jaxtrain.data.chat.pictures import PictureChat, has_parts
 from jaxtrain.data.chat.renderer import Chat, ChatOptions, built_in_template
 from jaxtrain.data.chat.sandbox import TemplateLimitError
 from jaxtrain.data.chat.template import TemplateError
 from jaxtrain.data.config import DataConfig
 from jaxtrain.data.example_types import Conversation, Message
+from jaxtrain.data.readers.options import NO_TOWER
 from jaxtrain.data.tokenization import hf_files
 from jaxtrain.data.tokenization.hf_files import BYTES_EOS, TokenizerFiles, added_token
 from jaxtrain.data.tokenization.offsets import TokenLengths
@@ -33,8 +37,8 @@ _TAIL_CHARS = 16
 _TEXT_TAG = re.compile("think|thought|reason|answer|solution", re.I)
 
 
-def load_tokenizer(config: DataConfig) -> "Tokenizer":
-    """Loads the tokenizer that `data.tokenizer` names, or else `bytes`."""
+def load_tokenizer(config: DataConfig, form: PictureFormat | None = None) -> "Tokenizer":
+    """Loads `data.tokenizer`, or else `bytes`, for the pictures of `form` or of the config."""
     name = config.tokenizer or "bytes"
     if name == "bytes" and config.eos_token not in (None, *config.new_tokens):
         raise UserError(
@@ -49,7 +53,7 @@ def load_tokenizer(config: DataConfig) -> "Tokenizer":
         files = replace(files, templates={"default": source})
     options = ChatOptions(config.template_args or {}, config.reasoning, config.ignore)
     kind = ByteTokenizer if name == "bytes" and not config.new_tokens else Tokenizer
-    return kind(files, options, config.new_tokens)
+    return kind(files, options, config.new_tokens).with_pictures(form or config.picture_format)
 
 
 class Tokenizer:
@@ -74,6 +78,8 @@ class Tokenizer:
     """For each of those that the files lacked, the ids that spelt it."""
     fingerprint: str
     """A hash that differs whenever the ids of a text or of a conversation might."""
+    picture_format: PictureFormat | None = None
+    """How the model takes a picture, if it takes any. It changes the ids of nothing else."""
 
     def __init__(
         self, files: TokenizerFiles, options: ChatOptions, new_tokens: Sequence[str] = ()
@@ -114,10 +120,21 @@ class Tokenizer:
         self._chats = {
             name: Chat(text, self._special, self._added, options) for name, text in sources.items()
         }
+        self._picture_chats: dict[str, PictureChat] = {}
         if options.template_args:
             self._check_template_args()
         facts = [tokenizers.__version__, files.spec, self._special, [*sources.values()], options]
         self.fingerprint = _fingerprint(*facts, *new_tokens)
+
+    def with_pictures(self, form: PictureFormat | None) -> Self:
+        """The same tokenizer, for a model that takes pictures in this format."""
+        other = copy(self)
+        other.picture_format, other._picture_chats = form, {}
+        return other
+
+    def added_id(self, text: str) -> int | None:
+        """The id of the added token with this text, if there is one."""
+        return self._encoder.token_to_id(text) if text in self._added else None
 
     def legacy_fingerprint(self, library_version: str) -> str:
         """This tokenizer's part of a token store's key under version 1 of the data rules."""
@@ -165,14 +182,20 @@ class Tokenizer:
         (ids,) = self.encode_batch([text])
         return self.prefix_for(ids) + ids.tolist()
 
-    def encode_chat(self, messages: list[Message] | Conversation) -> list[int]:
-        """The ids of a conversation under the chat template, with the generation prompt."""
+    def encode_chat(
+        self, messages: list[Message] | Conversation, is_prompt: bool = True
+    ) -> list[int]:
+        """The ids of a conversation under the chat template, with one for each picture.
+
+        With `is_prompt`, they end with the generation prompt.
+        """
         conversation = messages if isinstance(messages, Conversation) else Conversation(messages)
         try:
-            _, rendering = self.chat_for(conversation).write(conversation, lambda _: None, True)
+            chat = self.chat_for(conversation)
+            text = chat.write(conversation, lambda _: None, is_prompt)[1].text
         except TemplateError as error:
             raise UserError(f"the chat template {error}") from None
-        return self.encode_batch([rendering.text])[0].tolist()
+        return self.encode(text) if chat.takes_prefix else self.encode_batch([text])[0].tolist()
 
     def chat_for(self, conversation: Conversation) -> Chat:
         if not self.has_template and self.eos_id is None:
@@ -180,7 +203,22 @@ class Tokenizer:
                 f"needs a token to end turns, and {self.name} has none; set data.eos_token"
             )
         is_tool_use = conversation.tools is not None and "tool_use" in self._chats
-        return self._chats["tool_use" if is_tool_use else "default"]
+        name = "tool_use" if is_tool_use else "default"
+        return self.picture_chat(name) if has_parts(conversation) else self._chats[name]
+
+    def picture_chat(self, name: str = "default") -> PictureChat:
+        """The chat template of this name, for conversations with pictures."""
+        if name not in self._picture_chats:
+            if (form := self.picture_format) is None:
+                raise UserError(f"there is a picture, and {NO_TOWER}")
+            if form.token is None or form.token not in self.added_ids:
+                raise UserError(
+                    f"model.vision.token={form.token} is no added token of {self.name}, as a "
+                    "picture's must be; set data.tokenizer to the model's own, or that key to null"
+                )
+            facts = self._chats[name].source, self._special, self._added, self._options
+            self._picture_chats[name] = PictureChat(*facts, form, *self.spell([form.token]))
+        return self._picture_chats[name]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, with special tokens, and U+FFFD for broken UTF-8 or an unknown id."""
@@ -216,19 +254,24 @@ class Tokenizer:
         """Those tokens, to find in text."""
         return SpecialTokens(self.spell(self.control_ids))
 
-    def save(self, folder: Path, *, built_in: bool = False, tools: bool = False) -> None:
+    def save(
+        self, folder: Path, *, built_in: bool = False, tools: bool = False, pictures: bool = False
+    ) -> None:
         """Writes files from which transformers and `load_tokenizer` get the same ids.
 
-        With `built_in`, a tokenizer with no chat template is given ours. With `tools`, the
-        template is given what it lacks to render them. `data.template_args` become its defaults.
+        With `built_in`, a tokenizer with no chat template is given ours. With `tools` or
+        `pictures`, the template is given what it lacks to render them. `data.template_args` become
+        its defaults.
         """
-        chats = self._chats if self.has_template or built_in else {}
+        chats = self._chats if self.has_template or built_in or pictures else {}
         defaults = "".join(
             f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
             for name, value in self._options.template_args.items()
         )
         templates = {
-            name: defaults + (chat.tool_use.template.source if tools else chat.source)
+            name: defaults
+            + (self.picture_chat(name).preamble if pictures else "")
+            + (chat.tool_use.template.source if tools else chat.source)
             for name, chat in chats.items()
         }
         self._files.write(folder, self._special, templates)

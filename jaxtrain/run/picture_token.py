@@ -1,0 +1,25 @@
+"""Settles the token that stands for a picture, and tells the data how the model takes one."""
+
+from jaxtrain.config import Config
+from jaxtrain.config.schema import amend
+from jaxtrain.data.tokenization.tokenizer import load_tokenizer
+
+_TOKEN = "<image>"
+
+
+def with_picture_token(config: Config) -> Config:
+    """The config with `model.vision.token`, and with the picture format in its `data` section.
+
+    A newly joined tower gets `<image>`, which joins `data.new_tokens` if the tokenizer lacks it.
+    """
+    if not config.is_decoder or (vision := config.decoder.vision) is None:
+        return config
+    if vision.token is None:
+        if (token := load_tokenizer(config.data).added_id(_TOKEN)) is None:
+            config = amend(config, data={"new_tokens": (*config.data.new_tokens, _TOKEN)})
+            token = load_tokenizer(config.data).added_id(_TOKEN)
+            if given := config.data.new_token_ids:
+                config = amend(config, data={"new_token_ids": (*given, token)})
+        vision = vision.model_copy(update={"token": token})
+        config = amend(config, model={"vision": vision})
+    return config.model_copy(update={"data": config.data.with_pictures(vision.picture_format())})
