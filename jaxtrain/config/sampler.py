@@ -19,6 +19,7 @@ def rollout_engine(
 ) -> RolloutEngine:
     """The run's engine, with `memory` bytes on each device. The model may have only shapes."""
     prompts, routes = config.train.batch_size, bool(config.grpo and config.grpo.replay_routing)
-    demand = Demand(prompts, config.train.sequences // prompts, config.data.seq_len, routes)
+    group_size, data = config.train.sequences // prompts, config.data
+    demand = Demand(prompts, group_size, data.seq_len, routes, data.patches or 0)
     dtype = config.train.dtype
     return RolloutEngine(model, mesh, dtype, demand, memory, choose_backend=choose_backend)

@@ -59,6 +59,7 @@ def paged_attention(
     scale: float | None = None,
     soft_cap: float | None = None,
     sinks: jax.Array | None = None,
+    horizons: jax.Array | None = None,
     axis_name: AxisName = (),
     backend: str = "auto",
 ) -> jax.Array:
@@ -82,6 +83,9 @@ def paged_attention(
       is_chunked: windows start at multiples of `window`, and do not slide: 6 sees 4 to 6.
       scale: multiplies the scores. The default is `head_dim ** -0.5`.
       soft_cap, sinks: as in `kernels_pallas.attention.attention`.
+      horizons: int32 `[rows]`. A row's queries also see the keys ahead of them that are before this
+        position, as a picture's tokens do in Gemma 3. Those must have been appended, perhaps by
+        other rows. A window bounds only what lies behind a query.
       axis_name: the mesh axes that shard the context. Device `c` holds the `c`-th page of each
         span, and the other arguments are replicated. Only outputs and their log-sum-exps cross
         devices, as in Tree Attention (Shyam et al., 2024, arXiv:2408.04093).
@@ -98,12 +102,16 @@ def paged_attention(
         raise ValueError(f"expected q of the pools' {keys.dtype}; found {q.dtype}")
     if window is not None and window < 1:
         raise ValueError(f"window must be at least 1, or None; found {window}")
+    if horizons is not None and (horizons.shape, horizons.dtype) != (first.shape, first.dtype):
+        found = f"{horizons.dtype}{list(horizons.shape)}"
+        raise ValueError(f"expected horizons of int32[{len(first)}]; found {found}")
     check_softmax(soft_cap, sinks, heads=q.shape[2])
     sizes = (q.shape[2], kv_heads, head_dim, value_dim, page_size)
     variant = (is_chunked, soft_cap, sinks is not None)
     call = Call(*sizes, q.dtype.name, window, scale, jax.lax.axis_size(axis_name), *variant)
     attend = BACKENDS[resolve_backend(backend, call)].attend
-    return attend_with(attend, call, axis_name, q, keys, values, table, first, count, sinks=sinks)
+    arrays = (q, keys, values, table, first, count)
+    return attend_with(attend, call, axis_name, *arrays, sinks=sinks, horizons=horizons)
 
 
 def append(
@@ -161,9 +169,10 @@ def attend_with(
     values: jax.Array,
     *rows: jax.Array,
     sinks: jax.Array | None = None,
+    horizons: jax.Array | None = None,
 ) -> jax.Array:
     """`paged_attention`, unchecked, through a back end's `attend`."""
-    sequences = _sequences(axis_name, call.page_size, q.shape[1], *rows)
+    sequences = _sequences(axis_name, call.page_size, q.shape[1], *rows)._replace(horizons=horizons)
     by_head = q.reshape(*q.shape[:2], call.kv_heads, call.group, -1).swapaxes(1, 2)
     matrices = by_head.reshape(len(q), call.kv_heads, -1, call.head_dim)
     out, lse = attend(call, matrices, keys, values, sequences)
@@ -197,7 +206,7 @@ def _append(
     *rows: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     (pages, kv_heads, page_size, _), q_len = values.shape, k.shape[1]
-    table, first, count, offset = _sequences(axis_name, page_size, q_len, *rows)
+    table, first, count, offset, _ = _sequences(axis_name, page_size, q_len, *rows)
     positions = first[:, None] + jnp.arange(q_len)
     span, place = jnp.divmod(positions, page_size * jax.lax.axis_size(axis_name))
     token = place - offset

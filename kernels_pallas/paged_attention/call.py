@@ -9,6 +9,13 @@ from jax import lax
 from kernels_pallas.softmax import capped
 
 
+def extent(first: jax.Array, count: jax.Array, horizon: jax.Array | None) -> jax.Array:
+    """How many causal queries from `first` on would see what these `count` do, with a horizon."""
+    if horizon is None:
+        return count
+    return jnp.where(count > 0, jnp.maximum(count, horizon - first), count)
+
+
 @dataclass(frozen=True)
 class Call:
     """The shapes on one device, and how scores are made. `devices` share the context."""
@@ -41,9 +48,9 @@ class Call:
         scale = self.head_dim**-0.5 if self.scale is None else self.scale
         return capped(products * scale, self.soft_cap)
 
-    def sees(self, query: jax.Array, key: jax.Array) -> jax.Array:
-        """Whether a query sees a key, by their positions."""
-        return self.any_sees(query, 1, key)
+    def sees(self, query: jax.Array, key: jax.Array, horizon: jax.Array | None = None) -> jax.Array:
+        """Whether a query sees a key, by their positions and the horizon of the query's row."""
+        return self.any_sees(query, 1 if horizon is None else jnp.maximum(horizon - query, 1), key)
 
     def any_sees(self, first: jax.Array, count: jax.Array | int, key: jax.Array) -> jax.Array:
         """Whether any of `count` queries, from position `first` on, sees a key."""

@@ -27,3 +27,4 @@ class Sequences(NamedTuple):
     firsts: jax.Array
     counts: jax.Array
     offset: jax.Array
+    horizons: jax.Array | None = None

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kernels_pallas.paged_attention.call import Call
+from kernels_pallas.paged_attention.call import Call, extent
 from kernels_pallas.paged_attention.pool import Sequences
 from kernels_pallas.target import Target
 
@@ -24,7 +24,8 @@ def attend(
     call: Call, q: jax.Array, keys: jax.Array, values: jax.Array, sequences: Sequences
 ) -> tuple[jax.Array, jax.Array]:
     """This device's keys as one part: see `api.Backend`."""
-    table, first, count, offset = sequences
+    table, first, count, offset, horizons = sequences
+    count = extent(first, count, horizons)
     block = _block(call, len(q), q.shape[2] // call.group, table.shape[1])
     begin, spans = call.visible_spans(first, count)
     ends = jnp.cumsum(spans)
@@ -39,7 +40,8 @@ def attend(
         page = _take(table, (row, lax.rem(span[:, 0], table.shape[1])))
         positions = span * call.span + offset + jnp.arange(call.page_size)
         queries = first + jnp.arange(q.shape[2]) // call.group
-        visible = call.sees(queries[:, None, :, None], positions[:, None, None])
+        horizon = None if horizons is None else _take(horizons, row)[:, None, None, None]
+        visible = call.sees(queries[:, None, :, None], positions[:, None, None], horizon)
 
         scores = _matmul(_take(q, row), _take(keys, page))
         scores = jnp.where(visible, call.scores(scores), -jnp.inf)

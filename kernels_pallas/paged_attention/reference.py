@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from kernels_pallas.bounded import map_rows
-from kernels_pallas.paged_attention.call import Call
+from kernels_pallas.paged_attention.call import Call, extent
 from kernels_pallas.paged_attention.pool import Sequences
 
 
@@ -15,10 +15,11 @@ def attend(
     query, width = jnp.arange(q.shape[2])[:, None, None] // call.group, sequences.table.shape[1]
     within = jnp.arange(width)[:, None] * call.span + sequences.offset + jnp.arange(call.page_size)
 
-    def of_row(q: jax.Array, pages: jax.Array, first: jax.Array, count: jax.Array) -> tuple:
-        last = first + count - 1
+    def of_row(q: jax.Array, pages: jax.Array, *row: jax.Array) -> tuple:
+        first, count, horizon = row
+        last = first + extent(first, count, horizon) - 1
         positions = last - (last - within) % (width * call.span)  # The newest in each place.
-        visible = call.sees(first + query, positions) & (positions >= 0) & (query < count)
+        visible = call.sees(first + query, positions, horizon) & (positions >= 0) & (query < count)
         q, k, v = (x.astype(jnp.float32) for x in (q, keys[pages], values[pages]))
         scores = call.scores(jnp.einsum("hqd,phdt->hqpt", q, k, precision="highest"))
         lse = jax.nn.logsumexp(jnp.where(visible, scores, -jnp.inf), axis=(2, 3))
@@ -27,5 +28,6 @@ def attend(
         return jnp.einsum("hqpt,phtd->hqd", weights, v, precision="highest"), lse
 
     each = within.size * call.kv_heads * max(q.shape[2], call.head_dim, call.value_dim)
-    out, lse = map_rows(jax.vmap(of_row), (q, *sequences[:3]), each)
+    horizons = 0 * sequences.firsts if sequences.horizons is None else sequences.horizons
+    out, lse = map_rows(jax.vmap(of_row), (q, *sequences[:3], horizons), each)
     return out[None], lse[None]

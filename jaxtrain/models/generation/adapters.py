@@ -70,6 +70,13 @@ def count(model: nnx.Module) -> int:
     return next((each.a.shape[0] - 1 for each in _stacks(model)), 0)
 
 
+def adapts_pictures(model: nnx.Module) -> bool:
+    """Whether any stacked adapter is on the vision tower or its projector."""
+    layers = nnx.iter_modules(model)
+    stacked = (keys for keys, each in layers if isinstance(each, StackedAdapters))
+    return any(keys[0] in ("tower", "projector") for keys in stacked)
+
+
 def select(model: nnx.Module, index: jax.Array) -> None:
     """Within a trace, gives each row of the batch an adapter. `index` is int32 `[rows]`."""
     for each in _stacks(model):

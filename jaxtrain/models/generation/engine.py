@@ -6,6 +6,7 @@ dispatch (Orca, Yu et al., 2022; Flover, Yao et al., 2023).
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -22,7 +23,7 @@ from jaxtrain.models.generation.geometry import (
     usual_geometry,
 )
 from jaxtrain.models.generation.paged_cache import PagedCache, Row
-from jaxtrain.models.generation.programs import Programs
+from jaxtrain.models.generation.programs import Inputs, Programs
 from jaxtrain.models.generation.request import (
     NOT_FINITE,
     Reply,
@@ -31,6 +32,7 @@ from jaxtrain.models.generation.request import (
     token_budget,
 )
 from jaxtrain.models.generation.sampling import Sampler, settings_in_use
+from jaxtrain.models.generation.tower_passes import TowerPasses
 from jaxtrain.models.generation.weights import for_decoding, should_transpose
 from jaxtrain.models.layers.context import Execution
 from jaxtrain.models.layers.self_attention import SelfAttention
@@ -47,6 +49,8 @@ class Stats:
 
     prefilled: int = 0
     """Tokens of prompts. A prefix that is shared counts once."""
+    pictures: int = 0
+    """The pictures that the vision tower took."""
     decoded: int = 0
     slot_steps: int = 0
     """The tokens that the decode steps would have made with every slot busy."""
@@ -88,7 +92,7 @@ class Engine:
         routes: bool = False,
     ) -> None:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            self._geometry = geometry = geometry.on_mesh()
+            self._usual = self._geometry = geometry = geometry.on_mesh()
             layers = [b.attention for b in model.blocks if isinstance(b.attention, SelfAttention)]
             calls = [layer.paged_call(geometry.page_size, self._dtype) for layer in layers]
         execution = Execution(
@@ -100,7 +104,13 @@ class Engine:
         )
         self._adapters = adapters.count(model)
         self.programs = Programs(model, mesh, execution, geometry.page_size, geometry.steps, routes)
+        self.tower: TowerPasses | None = None
+        if model.tower and (vision := self._config.vision):
+            is_adapted = adapters.adapts_pictures(model)
+            self.tower = TowerPasses(self.programs, mesh, vision, geometry.patches, is_adapted)
         self._cache: PagedCache | None = None
+        self._has_pictures = False
+        """Whether this call has any. If not, it runs the programs of a model with no tower."""
         self.stats = Stats()
 
     def update(self, model: nnx.Module) -> None:
@@ -112,6 +122,8 @@ class Engine:
     def release(self) -> None:
         """Frees the KV cache and the weights. `update` makes the engine ready again."""
         self._cache, self.programs.pools, self.programs.weights = None, [], []
+        if self.tower:
+            self.tower.clear()
 
     def generate(
         self,
@@ -123,9 +135,12 @@ class Engine:
 
         At most `batch_size` sequences run at a time, rounded up to the same on each replica.
         """
+        self._has_pictures = bool(self.tower) and any(request.pictures for request in requests)
+        self._make_room(max((p.grid.patches for r in requests for p, _ in r.pictures), default=0))
         cache, geometry = self._open_cache(len(requests), batch_size)
         self.stats = stats = Stats()
-        replies = open_replies(requests, lambda request: self._budget(request, cache))
+        vision = self._config.vision if self.tower else None
+        replies = open_replies(requests, lambda request: self._budget(request, cache), vision)
         refused = [reply for reply in replies if reply.finish_reason]
         if accepted := [reply for reply in replies if not reply.finish_reason]:
             cache.submit(accepted)
@@ -137,6 +152,13 @@ class Engine:
                 yield from self._decode(cache, geometry, in_use, stop_ids)
         if not all(reply.finish_reason for reply in replies):
             raise RunError("the model was used again before this generation had ended")
+
+    def _make_room(self, patches: int) -> None:
+        """Widens prefill for a two-way picture of this size. A window's pages depend on that."""
+        if patches and (vision := self._config.vision) and vision.two_way:
+            wider = self._usual.holding(vision.picture_format().tokens(patches))
+            if wider.prefill_rows > self._geometry.prefill_rows:
+                self._geometry, self._cache = wider, None
 
     def _open_cache(self, requests: int, batch_size: int | None) -> tuple[PagedCache, Geometry]:
         """The cache, and this call's geometry. The last call's cache serves if it has the slots."""
@@ -177,18 +199,29 @@ class Engine:
     def _prefill(self, cache: PagedCache) -> bool:
         """Computes one chunk of the prompts, if any is left."""
         size, length = cache.geometry.prefill_rows, cache.geometry.prefill_length
-        plans = [replica.plan_prefill(size, length) for replica in cache.replicas]
+        tower = self.tower if self._has_pictures else None
+        if tower:
+            self.stats.pictures += tower.prepare([replica.slots for replica in cache.replicas])
+        plans = [
+            replica.plan_prefill(size, length, partial(tower.held, at) if tower else None)
+            for at, replica in enumerate(cache.replicas)
+        ]
         rows: dict[int, Row] = {}
         for replica, plan in enumerate(plans):
             runs = [
-                (slot, first, slot.tokens[first : min(first + length, slot.blocks.length + count)])
-                for slot, count in plan
-                for first in range(slot.blocks.length, slot.blocks.length + count, length)
+                (slot, first, slot.reply.tokens[first : first + count], count)
+                for slot, total in plan
+                for start in [slot.blocks.length]
+                for first, count in slot.reply.shown.rows(start, start + total, length, size)
             ]
-            rows |= {replica * size + at: (*run, len(run[2])) for at, run in enumerate(runs)}
-        if not rows:
-            return False
-        routes = self.programs.prefill(cache.inputs(rows, size, length))
+            rows |= dict(enumerate(runs, replica * size))
+        if not rows:  # Any slot that is left waits for a picture whose slot was just preempted.
+            return not all(slot.is_prefilled for each in cache.replicas for slot in each.slots)
+        inputs = cache.inputs(rows, size, length)
+        if tower:
+            inputs = self._with_places(inputs, rows, is_prefill=True)
+            inputs = inputs._replace(pictures=tower.of_rows(rows, size, length))
+        routes = self.programs.prefill(inputs)
         if routes is not None:
             for at, (slot, *_, count) in rows.items():
                 slot.blocks.routes += [*routes[at, :count]]
@@ -196,6 +229,20 @@ class Engine:
             scheduler.prefilled(plan)
         self.stats.prefilled += sum(count for *_, count in rows.values())
         return True
+
+    def _with_places(self, inputs: Inputs, rows: dict[int, Row], is_prefill: bool) -> Inputs:
+        """The inputs with what pictures change in RoPE and in the mask."""
+        vision = self._config.vision
+        assert vision is not None
+        lags, horizons = np.zeros((*inputs.tokens.shape, 3), np.int32), np.zeros_like(inputs.first)
+        has_lags, has_horizons = self._config.has_multi_axis_rope, vision.two_way and is_prefill
+        for at, (slot, first, *_) in rows.items():
+            horizons[at] = slot.reply.shown.horizon(first)
+            if has_lags:
+                lags[at] = slot.reply.shown.lags(first, lags.shape[1])
+        return inputs._replace(
+            lags=lags if has_lags else None, horizons=horizons if has_horizons else None
+        )
 
     def _decode(
         self,
@@ -213,6 +260,8 @@ class Engine:
             for at, (slot, count) in enumerate(plan)
         }
         inputs = cache.inputs(rows, size, 1)
+        if self._has_pictures:
+            inputs = self._with_places(inputs, rows, is_prefill=False)
         replies = {at: slot.reply for at, (slot, *_) in rows.items()}
         sampler = self._sampler.of(replies, len(inputs.first), in_use, self._config.vocab_size or 0)
         stops = np.array([*stop_ids, *[NOT_FINITE] * (8 - len(stop_ids) % 8)], np.int32)

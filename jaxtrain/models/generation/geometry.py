@@ -25,6 +25,8 @@ class Geometry:
     """The tokens of each reply that the first pools have room for. They grow as they fill."""
     row_step: int = 1
     """A batch's rows are a multiple of this."""
+    patches: int = 1024
+    """The patches in a pass of the vision tower, unless one picture has more."""
 
     def on_mesh(self) -> Self:
         """This for the ambient mesh, whose `context` devices each hold a part of every page."""
@@ -35,6 +37,11 @@ class Geometry:
             prefill_rows=round_up(self.prefill_rows, step),
             row_step=step,
         )
+
+    def holding(self, tokens: int) -> Self:
+        """This with a prefill that has room for a two-way picture of so many tokens, and text."""
+        rows = power_at_least(-(-tokens // self.prefill_length), 2) + self.prefill_rows // 2
+        return replace(self, prefill_rows=max(self.prefill_rows, round_up(rows, self.row_step)))
 
     def decode_rows(self, running: int) -> int:
         """The rows of a decode step. The batch shrinks as a call's last sequences finish."""
@@ -64,7 +71,13 @@ ON_CPU = Geometry(
 )
 """A CPU's matmuls reach their peak at about 100 tokens, and what is idle costs in full."""
 ON_ACCELERATOR = Geometry(
-    slots=128, page_size=64, prefill_rows=16, prefill_length=128, steps=16, expected_reply=2048
+    slots=128,
+    page_size=64,
+    prefill_rows=16,
+    prefill_length=128,
+    steps=16,
+    expected_reply=2048,
+    patches=2**14,
 )
 
 

@@ -87,14 +87,15 @@ class PagedCache:
     def inputs(self, rows: dict[int, Row], size: int, length: int) -> Inputs:
         """A batch of `size` rows on each replica. Any pages that were forked are copied first."""
         self._copy_forked()
-        tokens, first, count, adapter, lengths, tables = self.idle_inputs(size, length, self.sizes)
+        inputs = self.idle_inputs(size, length, self.sizes)
+        tokens, first, count, adapter, lengths, tables, *_ = inputs
         for at, (slot, position, own, most) in rows.items():
             tokens[at, : len(own)], allocator = own, self.replicas[at // size].allocator
             first[at], count[at], adapter[at] = position, most, slot.adapter
             lengths[at] = slot.reply.length
             for reach, table in tables.items():
                 table[at] = allocator.table(slot.blocks, reach, table.shape[1])
-        return Inputs(tokens, first, count, adapter, lengths, tables)
+        return inputs
 
     def idle_inputs(self, size: int, length: int, sizes: Mapping[int, int]) -> Inputs:
         """A batch of `size` idle rows on each replica, for pools of these sizes."""

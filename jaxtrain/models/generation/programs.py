@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxtrain.core.activity import activity
 from jaxtrain.core.batch import PADDING, TextBatch
+from jaxtrain.core.pictures import PICTURES, Pictures
 from jaxtrain.core.types import PyTree, Shape
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.generation import adapters
@@ -25,6 +26,7 @@ from jaxtrain.models.layers.rope import DOCUMENT_LENGTHS
 from jaxtrain.models.layers.router import ROUTES_DTYPE, routes_of
 from jaxtrain.models.predictions import Predictions
 from jaxtrain.models.protocol import forward
+from jaxtrain.models.towers.placing import FEATURES
 from jaxtrain.parallel.compiler import jit_on
 from jaxtrain.parallel.rules import constrain, per_device, shards, spec
 
@@ -48,6 +50,12 @@ class Inputs(NamedTuple):
     """Each sequence's tokens so far, by which LongRoPE chooses its frequencies for the dispatch."""
     tables: dict[int, PyTree]
     """The page table of each reach."""
+    lags: PyTree = None
+    """int32 `[rows, length, 3]`: how far multi-axis RoPE's positions are behind the tokens' own."""
+    horizons: PyTree = None
+    """In a prefill with two-way pictures, as `KVCache` has them."""
+    pictures: PyTree = None
+    """In a prefill, each row's pictures' features, and the `Pictures.sources` that index them."""
 
 
 class _Decoding(NamedTuple):
@@ -74,7 +82,7 @@ class Programs:
         steps: int,
         routes: bool = False,
     ) -> None:
-        self._mesh, self._execution, self._steps = mesh, execution, steps
+        self._mesh, self.execution, self._steps = mesh, execution, steps
         routers = [block.mlp.router for block in model.blocks if isinstance(block.mlp, MoE)]
         self._routes = (len(model.blocks), routers[0].routing.top_k) if routes and routers else None
         """The shape of a token's experts, if they are recorded."""
@@ -153,10 +161,16 @@ class Programs:
             first, results, routes = jax.device_get(outputs)
         return first - inputs.first, results, routes
 
+    def model(self, weights: list[jax.Array], adapter: jax.Array) -> Decoder:
+        """Within a trace, the decoder with each row's adapter."""
+        model = nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights), copy=True)
+        adapters.select(model, adapter)
+        return model
+
     def _prefill(
         self, weights: list[jax.Array], pools: Pools, inputs: Inputs
     ) -> tuple[jax.Array | None, Pools]:
-        model = self._model(weights, inputs)
+        model = self.model(weights, constrain(inputs.adapter, "batch"))
         return self._forward(model, pools, inputs, self._batch(model, inputs))[1:]
 
     def _decode(
@@ -168,7 +182,7 @@ class Programs:
         stop_ids: jax.Array,
         least: jax.Array,
     ) -> tuple[PyTree, Pools]:
-        model = self._model(weights, inputs)
+        model = self.model(weights, constrain(inputs.adapter, "batch"))
 
         def step(now: _Decoding) -> _Decoding:
             one = now.inputs._replace(counts=jnp.minimum(now.inputs.counts, 1))
@@ -195,11 +209,6 @@ class Programs:
         end = jax.lax.while_loop(lambda now: (now.inputs.counts > 0).sum() >= least, step, start)
         return (end.inputs.first, end.results, end.routes), end.pools
 
-    def _model(self, weights: list[jax.Array], inputs: Inputs) -> Decoder:
-        model = nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights), copy=True)
-        adapters.select(model, constrain(inputs.adapter, "batch"))
-        return model
-
     def _batch(self, model: Decoder, inputs: Inputs) -> tuple[TextBatch, Context]:
         by_row = (inputs.tokens, inputs.first, inputs.counts, inputs.lengths)
         tokens, first, counts, lengths = (constrain(x, "batch") for x in by_row)
@@ -208,18 +217,27 @@ class Programs:
         positions = jnp.where(is_real, first[:, None] + index, 0)
         segments = jnp.where(is_real, 0, jnp.int32(PADDING))
         extras = {DOCUMENT_LENGTHS: jnp.broadcast_to(lengths[:, None], tokens.shape)}
-        batch = TextBatch(tokens, None, positions, segments, None, extras)
-        return batch, replace(model.context(batch, None, self._execution), offsets=positions)
+        batch = placed = TextBatch(tokens, None, positions, segments, None, extras)
+        if inputs.lags is not None:  # For the context alone: `embed` would look for features.
+            by_axis = positions[..., None] - constrain(inputs.lags, "batch")
+            pictures = Pictures(None, None, None, None, 0 * positions, by_axis)
+            placed = batch._replace(extras=extras | {PICTURES: pictures})
+        context = replace(model.context(placed, None, self.execution), offsets=positions)
+        if inputs.pictures is not None:
+            features, sources = jax.tree.map(lambda x: constrain(x, "rows"), inputs.pictures)
+            pictures = Pictures(None, None, None, sources, None, None)
+            batch = batch._replace(extras=extras | {PICTURES: pictures, FEATURES: features})
+        return batch, context
 
     def _forward(
         self, model: Decoder, pools: Pools, inputs: Inputs, batch: tuple[TextBatch, Context]
     ) -> tuple[Predictions, jax.Array | None, Pools]:
         caches = tuple(
-            KVCache(layer, Rows(inputs.tables[reach], inputs.first, inputs.counts))
+            KVCache(layer, Rows(inputs.tables[reach], inputs.first, inputs.counts), inputs.horizons)
             for reach, layer in zip(self.reaches, pools, strict=True)
         )
         context = replace(batch[1], caches=caches)
-        predictions, aux = forward(model, batch[0], context, self._execution)
+        predictions, aux = forward(model, batch[0], context, self.execution)
         routes = context.by_sequence(routes_of(aux)) if self._routes else None
         return predictions, routes, [cache.pools for cache in caches]
 

@@ -10,8 +10,11 @@ import numpy as np
 import xxhash
 
 from jaxtrain.core.errors import RunError, UserError
+from jaxtrain.core.pictures import Placed
 from jaxtrain.models.decoder_config import DecoderConfig
 from jaxtrain.models.generation.config import Sampling
+from jaxtrain.models.generation.shown import Shown, digest
+from jaxtrain.models.towers.config import TowerConfig
 
 NOT_FINITE = -1
 """The token that stands for logits that are not finite."""
@@ -29,11 +32,14 @@ class Request:
     """Which of the model's stacked adapters it takes, from 1. With 0 it takes none."""
     is_complete: Callable[[list[int]], bool] | None = None
     """Whether the reply ends with these ids. It is asked after each token."""
+    pictures: Sequence[Placed] = ()
+    """The prompt's pictures. They stand where their `starts` say, whatever ids it has there."""
 
     @cached_property
     def key(self) -> np.ndarray:
         """The data of its random key, uint32 `[2]`, which follows from nothing but the request."""
-        parts = np.array([self.sampling.seed, self.repeat, *self.prompt], "<i8")
+        pictures = (digest(picture) for picture, _ in self.pictures)
+        parts = np.array([self.sampling.seed, self.repeat, *self.prompt, *pictures], "<i8")
         return np.array(divmod(xxhash.xxh64_intdigest(parts.tobytes()), 2**32), np.uint32)
 
 
@@ -60,6 +66,8 @@ class Reply:
     finish_reason: FinishReason | None = None
     error: str | None = None
     """Why it was refused."""
+    shown: Shown = field(default_factory=Shown)
+    """Where the prompt has its pictures."""
     _routed: list[np.ndarray] = field(default_factory=list)
 
     @cached_property
@@ -98,12 +106,15 @@ class Reply:
             self.routes, self._routed = np.stack(self._routed), []
 
 
-def open_replies(requests: Sequence[Request], budget: Callable[[Request], int]) -> list[Reply]:
+def open_replies(
+    requests: Sequence[Request], budget: Callable[[Request], int], vision: TowerConfig | None = None
+) -> list[Reply]:
     """An empty reply for each request. One for which `budget` raises is refused."""
     replies = [Reply(*each) for each in enumerate(requests)]
     for reply in replies:
         try:
-            reply.budget = budget(reply.request)
+            reply.budget = budget(request := reply.request)
+            reply.shown = Shown(request.pictures, vision, len(request.prompt))
         except UserError as error:
             reply.finish_reason, reply.error = "refused", str(error)
     return replies

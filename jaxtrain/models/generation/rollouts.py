@@ -20,6 +20,7 @@ from jaxtrain.models.generation.engine import CACHE_SHARE, Engine
 from jaxtrain.models.generation.geometry import Geometry, usual_geometry
 from jaxtrain.models.generation.paged_cache import PagedCache
 from jaxtrain.models.generation.sampling import RolloutSampler
+from jaxtrain.models.layers.weights import Module
 from jaxtrain.parallel.offload import shard_bytes
 from kernels_pallas.paged_attention import Call
 
@@ -35,6 +36,8 @@ class Demand:
     """The most tokens of a sequence, with its prompt."""
     routes: bool = False
     """Whether each token's experts are recorded."""
+    patches: int = 0
+    """The most patches in a prompt's pictures. With 0, a vision tower is left out."""
 
 
 class RolloutEngine(Engine):
@@ -59,7 +62,7 @@ class RolloutEngine(Engine):
         geometry: Geometry | None = None,
     ) -> None:
         self._demand, self._group_size = demand, demand.group_size
-        self._config, self._dtype = model.config, dtype
+        self._config, self._dtype, model = model.config, dtype, self._needed(model)
         self._transposes = weights.should_transpose(model, mesh, memory)
         whole = weights.gathered_mesh(mesh)
         self._shapes = weights.decoding_shapes(model, dtype, self._transposes, whole)
@@ -72,10 +75,17 @@ class RolloutEngine(Engine):
         self._memory = int(CACHE_SHARE * max(memory - self.weight_bytes, 0))
         mesh, geometry = whole if self.gathers else mesh, geometry or usual_geometry(mesh)
         self._build(self._shapes, mesh, choose_backend, geometry, demand.routes)
+        if vision := self._config.vision:
+            form = vision.picture_format()
+            self._make_room(
+                demand.patches
+                if form.resize == "native"
+                else min(demand.patches, form.grid(1, 1).patches)
+            )
         self.release()
 
     def update(self, model: nnx.Module) -> None:
-        super().update(model)
+        super().update(self._needed(model))
         self.programs.weights = weights.placed(self.programs.weights, self._weight_shapes())
 
     @property
@@ -86,7 +96,10 @@ class RolloutEngine(Engine):
         return sum(map(shard_bytes, jax.tree.leaves(pools)))
 
     def lower(self) -> dict[str, jax.stages.Lowered]:
-        """The programs that prefill and that decode a full batch. They need no real device."""
+        """The programs that prefill and that decode a full batch, and the tower's largest.
+
+        They need no real device.
+        """
         cache, tokens = self._new_cache()
         geometry, programs, sizes = cache.geometry, self.programs, cache.sizes_for(tokens)
         held = self._weight_shapes(), programs.pool_shapes(sizes)
@@ -94,7 +107,12 @@ class RolloutEngine(Engine):
         decode = cache.idle_inputs(geometry.decode_rows(geometry.slots), 1, sizes)
         sampler = self._sampler.of({}, len(decode.first), (), self._config.vocab_size or 0)
         stops = np.zeros(8, np.int32)
-        return {
+        lowered = {}
+        if self.tower:
+            lowered["tower"], pictures = self.tower.lower(held[0], self._demand.patches, prefill)
+            prefill = self._with_places(prefill._replace(pictures=pictures), {}, is_prefill=True)
+            decode = self._with_places(decode, {}, is_prefill=False)
+        return lowered | {
             "prefill": programs.prefill_program.lower(*held, prefill),
             "decode": programs.decode_program.lower(*held, decode, sampler, stops, np.int32(1)),
         }
@@ -116,6 +134,9 @@ class RolloutEngine(Engine):
         pages = math.ceil(demand.length / geometry.page_size)
         # One more, for a cached prefix that is being forked.
         return cache, (cache.geometry.slots + 1) * pages * geometry.page_size
+
+    def _needed(self, model: Module) -> Module:
+        return model if self._demand.patches else weights.without_tower(model)
 
     def _weight_shapes(self) -> list[Shape]:
         return jax.tree.leaves(nnx.state(self._shapes))

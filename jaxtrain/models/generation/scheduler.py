@@ -4,7 +4,7 @@ It runs on the host, and depends on no clock, so every process decides alike.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,7 +23,10 @@ A prompt that is given again is shared however short it is, since a group has ma
 
 @dataclass(eq=False)
 class Prefix:
-    """Tokens whose cache `blocks` holds, or will once they are prefilled."""
+    """Tokens whose cache `blocks` holds, or will once they are prefilled.
+
+    Those of a picture are its hash, so two pictures of one size never pass for each other.
+    """
 
     tokens: np.ndarray
     adapter: int
@@ -91,7 +94,7 @@ class Scheduler:
 
     def offer(self, reply: Reply) -> Slot:
         """The slot that `reply` would have here, with the longest prefix that it can share."""
-        tokens, is_long = np.array(reply.tokens[:-1], np.int32), reply.length > self._switch
+        tokens, is_long = reply.shown.identities(reply.tokens[:-1]), reply.length > self._switch
         slot = Slot(tokens, reply.request.adapter, is_long, self.allocator.empty(), reply)
         for other in (*reversed(self._kept), *self.slots):
             length = len(other.tokens)
@@ -112,15 +115,23 @@ class Scheduler:
         self.slots.append(slot)
         self._fork_ready()
 
-    def plan_prefill(self, rows: int, length: int) -> list[Work]:
-        """The work for a prefill of `rows` rows of `length` tokens. It is empty if all is done."""
+    def plan_prefill(
+        self, rows: int, length: int, held: Callable[[Slot], Collection[int]] | None = None
+    ) -> list[Work]:
+        """The work for a prefill of `rows` rows of `length` tokens. It is empty if all is done.
+
+        A slot stops before any picture whose digest is not `held` for it.
+        """
         work = []
         for slot in self.slots:  # Preemption shortens this list from its end.
             if rows and not slot.is_prefilled and not slot.source:
-                count = min(self._next_cut(slot) - slot.blocks.length, rows * length)
-                if self._reserve(slot, count):
-                    work.append(Work(slot, count))
-                    rows -= -(-count // length)
+                first, shown, end = slot.blocks.length, slot.reply.shown, self._next_cut(slot)
+                if held:
+                    end = min(end, shown.first_missing(first, held(slot)))
+                counts = [count for _, count in shown.rows(first, end, length, rows)]
+                if counts and self._reserve(slot, sum(counts)):
+                    work.append(Work(slot, sum(counts)))
+                    rows -= len(counts)
         return work
 
     def prefilled(self, work: list[Work]) -> None:
@@ -151,7 +162,7 @@ class Scheduler:
                 return
             self._waiting.appendleft(slot.reply)
         self.slots.remove(slot)
-        tokens = np.array([*slot.reply.tokens[:known], *drawn[:-1]], np.int32)
+        tokens = slot.reply.shown.identities([*slot.reply.tokens[:known], *drawn[:-1]])
         self._keep(Prefix(tokens, slot.adapter, slot.is_long, slot.blocks))
         self.is_full = False
 

@@ -8,6 +8,7 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxtrain.core.types import PyTree, Shape
+from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.generation import adapters
 from jaxtrain.models.layers.linear import Linear
 from jaxtrain.models.layers.matmuls import Transposed
@@ -24,6 +25,14 @@ def for_decoding(model: Module, dtype: str, transposes: bool) -> Module:
             kernel = layer.kernel.get_value()
             if isinstance(kernel, jax.Array):
                 layer.kernel.set_value(Transposed(kernel.T))
+    return model
+
+
+def without_tower(model: Module) -> Module:
+    """The model with the same arrays, less any vision tower and projector."""
+    if isinstance(model, Decoder) and model.tower:
+        model = nnx.clone(model)
+        model.tower = model.projector = None
     return model
 
 

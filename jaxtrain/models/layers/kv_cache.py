@@ -71,3 +71,5 @@ class KVCache:
 
     pools: list[jax.Array]
     rows: Rows
+    horizons: jax.Array | None = None
+    """`[rows]`: the end of the two-way picture that a row begins in. Its tokens see that far."""

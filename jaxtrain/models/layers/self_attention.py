@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtrain.core.batch import PADDING
 from jaxtrain.models.layers.context import Context
 from jaxtrain.models.layers.dropout import dropout
-from jaxtrain.models.layers.kv_cache import ALL_TOKENS, CacheSpec, KVCache, Rows
+from jaxtrain.models.layers.kv_cache import ALL_TOKENS, CacheSpec, KVCache
 from jaxtrain.models.layers.linear import Linear
 from jaxtrain.models.layers.mixer import SequenceMixer, replicated_kv_heads
 from jaxtrain.models.layers.weights import weight
@@ -140,16 +140,18 @@ class SelfAttention(SequenceMixer):
         axes = mesh_axes("sequence")
         options: dict[str, Any] = self._paged_options() | {"axis_name": axes, "backend": backend}
 
-        def attend(qkv: Projected, sinks: Sinks, pools: list[jax.Array], rows: Rows) -> tuple:
-            (q, k, v), (keys, values) = qkv, pools
+        def attend(qkv: Projected, sinks: Sinks, pools: list[jax.Array], by_row: tuple) -> tuple:
+            (q, k, v), (keys, values), (rows, horizons) = qkv, pools, by_row
             if k is not None:
                 keys, values = paged.append(keys, values, k, v, *rows, axis_name=axes)
-            mixed = paged.paged_attention(q, keys, values, *rows, sinks=sinks, **options)
+            mixed = paged.paged_attention(
+                q, keys, values, *rows, sinks=sinks, horizons=horizons, **options
+            )
             return mixed, [keys, values]
 
         heads, pools = spec("rows", None, "heads", None), [spec(*names) for names in _POOL_AXES]
         sharded = per_device(attend, (heads, spec("heads"), pools, spec("rows")), (heads, pools))
-        mixed, cache.pools = sharded((q, k, v), sinks, cache.pools, cache.rows)
+        mixed, cache.pools = sharded((q, k, v), sinks, cache.pools, (cache.rows, cache.horizons))
         return mixed
 
     def _attend_with_dropout(

@@ -28,7 +28,7 @@ from kernels_pallas.hopper import registers
 from kernels_pallas.hopper.registers import LOG2_E, ROWS
 from kernels_pallas.hopper.ring import Ref, divide, swizzled
 from kernels_pallas.hopper.softmax import Softmax
-from kernels_pallas.paged_attention.call import Call
+from kernels_pallas.paged_attention.call import Call, extent
 from kernels_pallas.paged_attention.pool import Sequences
 from kernels_pallas.tuned import Tune
 
@@ -115,7 +115,9 @@ def _block(
 
     first, offset = sequences.firsts[row], sequences.offset[0]
     low, high = (lax.div(tile * height + end, call.group) for end in (0, height - 1))
-    real = (first + low, jnp.minimum(sequences.counts[row], high + 1) - low)
+    horizon = None if sequences.horizons is None else sequences.horizons[row]
+    count = jnp.minimum(sequences.counts[row], high + 1) - low
+    real = (first + low, extent(first + low, count, horizon))
     begin, spans = call.visible_spans(*real)
     share = lax.div(spans + out.shape[0] - 1, out.shape[0])
     begin, steps = begin + split * share, jnp.clip(spans - split * share, 0, share)
@@ -140,7 +142,9 @@ def _block(
             registers.dot((shared.q, shared.keys.at[slot]), onto=registers.zeros(shape))
         )
         query, key = registers.indices(shape)
-        visible = call.sees(first + lax.div(tile * height + query, call.group), start + key)
+        visible = call.sees(
+            first + lax.div(tile * height + query, call.group), start + key, horizon
+        )
         softmax, weights, shrink = softmax.absorb(jnp.where(visible, scores, -jnp.inf), LOG2_E)
         mixed *= registers.spread(shrink, ROWS, mixed.shape)
         mixed = registers.dot((weights.astype(q.dtype), shared.values.at[slot]), onto=mixed)

@@ -28,6 +28,7 @@ class Case:
     is_chunked: bool = False
     soft_cap: float | None = None
     sinks: np.ndarray | None = None
+    horizons: np.ndarray | None = None
 
     def __post_init__(self):
         random = np.random.default_rng(0)
@@ -36,7 +37,8 @@ class Case:
             return random.normal(size=shape).astype(jnp.dtype(self.dtype))
 
         self.first, self.count = np.array(self.rows, np.int32).T
-        longest = (len(self.rows), max(self.first) + self.q_len, self.kv_heads)
+        self._ends = 0 * self.first if self.horizons is None else self.horizons
+        longest = (len(self.rows), max(*self.first + self.q_len, *self._ends), self.kv_heads)
         self.k, self.v = normal(*longest, self.head_dim), normal(*longest, self.value_dim)
         self.q = normal(len(self.rows), self.q_len, self.heads, self.head_dim)
         self.q[np.arange(self.q_len) >= self.count[:, None]] = np.nan
@@ -63,7 +65,8 @@ class Case:
         return self.q, *self.pools(), self.table, self.first, self.count
 
     def options(self):
-        return {name: getattr(self, name) for name in ("window", "is_chunked", "soft_cap", "sinks")}
+        names = ("window", "is_chunked", "soft_cap", "sinks", "horizons")
+        return {name: getattr(self, name) for name in names}
 
     def new_tokens(self):
         """The queries' own keys and values."""
@@ -74,7 +77,7 @@ class Case:
         out = np.zeros((*self.q.shape[:3], self.value_dim))
         for row, (first, count) in enumerate(self.rows):
             for i in range(count):
-                seen = slice(self._oldest(first + i), first + i + 1)
+                seen = slice(self._oldest(first + i), max(first + i + 1, self._ends[row]))
                 k, v = (x[row, seen].astype(float) for x in (self.k, self.v))
                 k, v = (x.repeat(self.heads // self.kv_heads, 1) for x in (k, v))
                 scores = np.einsum("hd,thd->ht", self.q[row, i].astype(float), k)
@@ -97,4 +100,5 @@ class Case:
     def _visible(self, counts):
         for row in np.flatnonzero(self.count):
             first = self.first[row]
-            yield from ((row, p) for p in range(self._oldest(first), first + counts[row]))
+            end = max(first + counts[row], self._ends[row])
+            yield from ((row, p) for p in range(self._oldest(first), end))

@@ -18,6 +18,9 @@ CASES = {
     "decode": partial(Case, DECODE),
     "prefill": partial(Case, PREFILL, q_len=5),
     "ring": partial(Case, PREFILL, q_len=5, window=8, width=3),
+    "horizons": partial(
+        Case, PREFILL, q_len=5, window=3, width=5, horizons=np.int32([3, 20, 14, 0, 22])
+    ),
     "chunks, a cap and sinks": partial(
         Case,
         PREFILL,
@@ -33,7 +36,9 @@ CASES = {
 
 @pytest.mark.parametrize("backend", ["portable", "reference"])
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sweep("decode-reference", "prefill-reference", "prefill-portable")
+@pytest.mark.sweep(
+    "decode-reference", "prefill-reference", "prefill-portable", "horizons-reference"
+)
 def test_a_back_end_gives_attention_over_whole_sequences_and_reads_nothing_else(name, backend):
     case = CASES[name]()
     found = paged_attention(*case.arguments(), **case.options(), backend=backend)

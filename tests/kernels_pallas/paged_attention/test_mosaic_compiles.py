@@ -19,6 +19,7 @@ CASES = {
     "prefill with a window": (Call(9, 3, 64, 64, 64, "float16", window=4096), 4, 128),
     "latent": (Call(16, 16, 192, 128, 64, "bfloat16"), 1, 1),
     "widest": (Call(8, 4, 256, 256, 64, "bfloat16", window=1024), 4, 128),
+    "horizons": (Call(8, 4, 256, 256, 64, "bfloat16", window=1024), 4, 128, True),
     "a cap": (Call(8, 4, 256, 256, 64, "bfloat16", window=4096, soft_cap=50.0), 4, 128),
     "chunks and sinks": (
         Call(40, 8, 128, 128, 64, "bfloat16", 8192, is_chunked=True, has_sinks=True),
@@ -28,13 +29,14 @@ CASES = {
 }
 
 
-def compile_step(call, rows, q_len):
+def compile_step(call, rows, q_len, has_horizons=False):
     """A layer's append and attention, on a donated pool of 8,192 pages on each GPU."""
     mesh = Mesh(np.array(h100s(call.devices)), ("context",))
 
     def step(keys, values, q, k, v, *sequences):
         pools = append(keys, values, k, v, *sequences, axis_name="context")
         options = {name: getattr(call, name) for name in ("window", "is_chunked", "soft_cap")}
+        options["horizons"] = sequences[1] + 256 if has_horizons else None
         sinks = np.ones(call.heads, np.float32) if call.has_sinks else None
         out = paged_attention(q, *pools, *sequences, sinks=sinks, axis_name="context", **options)
         return *pools, out
@@ -57,7 +59,9 @@ def copies_no_pool(compiled):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sweep("prefill with a window", "latent", "widest", "a cap", "chunks and sinks")
+@pytest.mark.sweep(
+    "prefill with a window", "latent", "widest", "horizons", "a cap", "chunks and sinks"
+)
 def test_the_kernel_neither_spills_nor_serialises_wgmma_and_no_pool_is_copied(name, ptxas_log):
     compiled, log = compile_step(*CASES[name]), ptxas_log()
     assert [found[:4] for found in ptxas.REPORT.findall(log)] == [("paged_attention", *"000")]

@@ -36,6 +36,10 @@ CASES = {
         ),
         1,
     ),
+    "horizons": (
+        partial(Case, [(100, 30), (60, 9)], q_len=32, window=20, horizons=np.int32([200, 66])),
+        1,
+    ),
     "latent": (partial(Case, [(150, 1)], heads=2, kv_heads=2, head_dim=192, value_dim=128), 1),
     "an idle tile": (partial(Case, [(60, 9)], q_len=40, head_dim=128, value_dim=128), 2),
     "widest": (partial(Case, [(191, 1)], heads=12, head_dim=256, value_dim=256, window=7), 1),
@@ -55,7 +59,7 @@ def interpreted(case, splits, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sweep("latent", "an idle tile", "widest")
+@pytest.mark.sweep("horizons", "latent", "an idle tile", "widest")
 def test_the_kernel_matches_float64_and_reads_nothing_unseen(name, monkeypatch, caplog):
     make, splits = CASES[name]
     case = make()
