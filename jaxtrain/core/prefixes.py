@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.core.batch import PADDING, TextBatch
+from jaxtrain.core.pictures import pictures_of
 from jaxtrain.core.types import PyTree
 
 
@@ -40,6 +41,7 @@ def _repeated(batch: TextBatch) -> PyTree:
     start = latest(segments != xp.roll(segments, 1, axis=1), 0)
     twin = xp.take_along_axis(start, xp.maximum(start - 1, 0), axis=1) + index - start
     is_same = (twin < start) & (xp.take_along_axis(segments, twin, axis=1) != PADDING)
-    for values in (batch.tokens, batch.positions):
+    pictures = pictures_of(batch)  # Any two have the same ids.
+    for values in (batch.tokens, batch.positions, *([pictures.sources] if pictures else [])):
         is_same &= xp.take_along_axis(values, twin, axis=1) == values
     return xp.where(latest(~is_same, -1) < start, twin, index)

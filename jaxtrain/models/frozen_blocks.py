@@ -11,17 +11,18 @@ from jaxtrain.core.types import PyTree
 from jaxtrain.models.precision.quantised import cast
 
 
-def mark_frozen(blocks: Sequence[nnx.Module], frozen: Iterable[str]) -> None:
+def mark_frozen(blocks: Sequence[nnx.Module], frozen: Iterable[str], name: str = "blocks") -> None:
     """Makes the names of each block's frozen weights a part of its structure.
 
     A scan stacks the weights of like blocks, and differentiates a stack as a whole. So frozen
     blocks need a loop of their own, or they would have gradients computed and thrown away.
+    `name` is the path of their list.
     """
     names = defaultdict[str, set[str]](set)
     for path in frozen:
-        if path.startswith("blocks."):
-            layer, _, name = path.removeprefix("blocks.").partition(".")
-            names[layer].add(name)
+        if path.startswith(f"{name}."):
+            layer, _, rest = path.removeprefix(f"{name}.").partition(".")
+            names[layer].add(rest)
     # A user's `blocks` may be any module, and not a list of them.
     for at, block in enumerate(blocks if any(map(str.isdigit, names)) else ()):
         if isinstance(block, nnx.Module):

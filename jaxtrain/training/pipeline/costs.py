@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
+from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.layers.weights import named_weights
 from jaxtrain.models.plain_module import blocks_of
 from jaxtrain.models.protocol import CountsFlops
+from jaxtrain.models.towers.work import flops_per_patch
 from jaxtrain.training.abstract_state import AbstractState
 from jaxtrain.training.config import TrainConfig
 from jaxtrain.training.pipeline.config import PipelineConfig
@@ -18,11 +20,16 @@ _FLOPS_OF_A_TABLE_ELEMENT = 16 * 200
 
 
 def plan_stages(
-    abstract: AbstractState, config: PipelineConfig, ranks: int, train: TrainConfig, seq_len: int
+    abstract: AbstractState,
+    config: PipelineConfig,
+    ranks: int,
+    train: TrainConfig,
+    seq_len: int,
+    patches: int = 0,
 ) -> Plan:
     model = abstract.model()
     if isinstance(model, CountsFlops):
-        costs = part_costs(model, model.matrix_sizes(), abstract.shapes, train, seq_len)
+        costs = part_costs(model, model.matrix_sizes(), abstract.shapes, train, seq_len, patches)
     else:  # A block is taken to cost as much as it has weights.
         blocks = map(named_weights, blocks_of(model))
         sizes = (max(1, sum(w.size for w in weights.values())) for weights in blocks)
@@ -36,8 +43,12 @@ def part_costs(
     shapes: TrainState,
     train: TrainConfig,
     seq_len: int,
+    patches: int = 0,
 ) -> tuple[Cost, list[Cost], Cost]:
-    """The costs of the embedding, each block and the head. `sizes` are `model.matrix_sizes()`."""
+    """The costs of the embedding, each block and the head. `sizes` are `model.matrix_sizes()`.
+
+    The embedding's has the tower's, for a sequence's `patches`.
+    """
     stream, arrays = model.width, shapes.weights
     by_layer: list[dict[str, float]] = [{} for _ in model.blocks]
     for name, size in sizes.items():
@@ -60,9 +71,7 @@ def part_costs(
         weights, every = (sum(2 * sizes[name] for name in names) for names in (late, trained))
         inputs = matmuls + 2 * mixing + again + every - weights
         outs = widths(name for name in by_layer[layer] if ".adapter." not in name)[1]
-        held = {"none": 1.5 * outs + stream, "selective": outs + stream}.get(
-            train.remat_policy, stream
-        )
+        held = _held(train, outs, stream)
         return Cost(matmuls + mixing, inputs, weights, held, max(0, sum(widths(late)) - held))
 
     head, has_gradient = output_head(sizes, shapes)
@@ -78,7 +87,28 @@ def part_costs(
     elements += table if "embedding.table" in shapes.params else 0
     moving = min(_FLOPS_OF_A_TABLE_ELEMENT / (train.microbatch_size * seq_len), 2) * elements
     first = Cost(forward, 0.0, backward + moving, 0.0)
+    if patches and isinstance(model, Decoder):
+        seeing = _patch_cost(model, shapes, train, patches)
+        first = Cost(*(a + b * patches / seq_len for a, b in zip(first, seeing, strict=True)))
     return first, [block(layer) for layer in range(len(by_layer))], last
+
+
+def _patch_cost(model: Decoder, shapes: TrainState, train: TrainConfig, patches: int) -> Cost:
+    """A patch's, in a picture of the size that the tower's positions cover."""
+    config, sizes = model.config.vision, model.picture_sizes()
+    assert config is not None
+    keys = min(config.side**2, patches)
+    forward, backward = flops_per_patch(sizes, config, shapes.frozen, keys)
+    if not any(name.startswith("tower.") for name in shapes.params):
+        return Cost(forward, 0.0, backward, 0.0)
+    again = forward if train.remat in ("full", "streamed") else 0
+    held = _held(train, 5 * config.dim + config.mlp_dim, config.dim)
+    return Cost(forward, 0.0, backward + again, config.depth * held)
+
+
+def _held(train: TrainConfig, outs: float, stream: float) -> float:
+    """What a block saves for its backward pass, given the widths of its matmuls' outputs."""
+    return {"none": 1.5 * outs, "selective": outs}.get(train.remat_policy, 0) + stream
 
 
 def output_head(sizes: dict[str, float], shapes: TrainState) -> tuple[str, bool]:

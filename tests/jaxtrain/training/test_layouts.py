@@ -11,7 +11,7 @@ import pytest
 
 import jaxtrain
 from jaxtrain.parallel.offload import is_on_devices
-from tests.support import replies, tiny
+from tests.support import pictured, replies, tiny
 
 FACTORS = (
     "mesh.data",
@@ -243,8 +243,30 @@ OBJECTIVES = {
     "reward, ring": ((1, 2, 2, 2, "streamed", "true"), REWARD, 1, (RING, CHUNKS), 2),
     "reward, host": ((1, 2, 1, 2, "none", "false"), REWARD, 1, (HOST,)),
 }
+# The tiny towers have 2 heads. A picture's tokens reach the first stage, and DeepStack the second.
+QWEN_VL = pictured.settings(layers=3, deepstack_layers=[0, 2])
+SEEN_LORA = (*QWEN_VL, "lora={rank: 3, dropout: 0.2, targets: [blocks, tower, projector]}")
+SEEN_LORA += ("lora.also_train=[]",)
+LLAVA = (*pictured.settings("clip", layers=3, skips_first=False), *GPT2[:2], "train.freeze=text")
+GEMMA_VL = (*pictured.settings("gemma3"), *WINDOWS[:4])
+BLIND = (*QWEN_VL, "train.freeze=tower", "model.layers=4")
+SEEN_MTP, SEEN_SHARED = (*DELTA, *QWEN_VL), (*SHARED, *QWEN_VL)
+PICTURES = {
+    "pictures, fsdp and tensor": ((1, 2, 2, 4, "full", "true"), QWEN_VL),
+    "pictures, stages": ((2, 1, 1, 2, "none", "false"), QWEN_VL, 1, (SPLIT,), 1, 2),
+}
+MORE_PICTURES = {
+    "pictures, ring": ((1, 2, 2, 1, "streamed", "true"), QWEN_VL, 1, (RING, CHUNKS), 2),
+    "pictures, host": ((1, 2, 1, 2, "selective", "true"), QWEN_VL, 1, (HOST, AWAY)),
+    "pictures, lora": ((1, 2, 2, 2, "selective", "true"), SEEN_LORA, 1, (), 2),
+    "pictures, a class token": ((2, 1, 2, 1, "selective", "true"), LLAVA, 1, (ULYSSES,), 2),
+    "pictures seen both ways": ((1, 2, 1, 2, "full", "true"), GEMMA_VL, 1, (RING,), 2, 2),
+    "pictures, a frozen tower": ((1, 1, 1, 4, "full", "true"), BLIND, 1, (SPLIT,), 1, 4),
+    "pictures, experts and mtp": ((1, 1, 2, 2, "none", "false"), SEEN_MTP, 2, (), 1, 2),
+    "pictures, layers' embeddings": ((1, 2, 1, 2, "full", "true"), SEEN_SHARED, 1, (DISK,)),
+}
 EVERY_AXIS = ((1, 2, 2, 2, "full", "true"), DEEP_MIXTRAL, 2, (SPLIT,), 2, 2)
-FOR_SWEEP = MORE_OF_THOSE | OBJECTIVES
+FOR_SWEEP = MORE_OF_THOSE | OBJECTIVES | MORE_PICTURES
 # Without these, every model, schedule and setting is still in some case.
 REPEATS = (
     "deepseek, prefetched",
@@ -265,7 +287,10 @@ RECORDER = optax.GradientTransformation(
 """Keeps the gradients that it passes on. Asking `Step.gradients` would compile everything again."""
 
 
-def batches_for(model, objective):
+def batches_for(model, config):
+    objective = config.train.objective
+    if config.data.patches:
+        return [pictured.batch(config)] * 20
     if objective == "grpo":
         return [replies.rollouts()] * 20
     if objective == "kto":  # Unless most replies are desirable, the reference point stays at 0.
@@ -289,7 +314,7 @@ def train(layout, model, experts=1, options=(), context=1, ranks=1):
     config = config.with_teacher(tiny.config(*TEACHER)) if config.distill else config
     mesh = config.build_mesh(jax.devices()[:devices])
     step = jaxtrain.build_step(config, mesh, optimizer=optimizer)
-    batches = jax.device_put(batches_for(model, config.train.objective), step.batch_sharding)
+    batches = jax.device_put(batches_for(model, config), step.batch_sharding)
     state = step.init()
     weights = jax.tree.map(np.array, state.params)
     # An adapter's first factor has no gradient while its second is 0.
@@ -338,7 +363,7 @@ def test_the_layouts_cover_every_pair_of_settings():
     ]
     + [
         pytest.param(case, id=name, marks=pytest.mark.slow)
-        for cases in (EDGES, SPARSE, LONG, PIPELINES, PLACED, KINDS_OF_LAYER, FOR_SWEEP)
+        for cases in (EDGES, SPARSE, LONG, PIPELINES, PLACED, KINDS_OF_LAYER, PICTURES, FOR_SWEEP)
         for name, case in cases.items()
     ],
 )
