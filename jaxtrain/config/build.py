@@ -21,6 +21,7 @@ from jaxtrain.core.patterns import Scope
 from jaxtrain.core.types import PyTree
 from jaxtrain.core.user_code import blamed_on, describe
 from jaxtrain.models.custom import adopt, construct
+from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.frozen_blocks import mark_frozen
 from jaxtrain.models.layers.weights import named_weights
 from jaxtrain.models.new_tokens import unfreeze_rows
@@ -136,7 +137,9 @@ def _spmd(config: Config, loss: Loss, mesh: Mesh) -> SpmdEngine:
 
 def _pipeline(config: Config, loss: Loss, mesh: Mesh) -> PipelineEngine:
     pipeline, ranks = config.pipeline, mesh.shape["pipeline"]
-    plan = plan_stages(loss.abstract, pipeline, ranks, config.train, config.data.seq_len)
+    plan = plan_stages(
+        loss.abstract, pipeline, ranks, config.train, config.data.seq_len, config.data.patches
+    )
     lane_axes = ("data", "fsdp") if pipeline.keep_gathered else ("data",)
     return PipelineEngine(loss, SubMeshes(mesh, lane_axes), plan)
 
@@ -204,7 +207,9 @@ def build_abstract_state(
         if new_ids and (rows := trained_rows(config)):
             unfreeze_rows(built, rows, freeze(list(named_weights(built))))
         if (config.train.scan or config.train.chunk) and (config.train.freeze or config.lora):
-            mark_frozen(blocks_of(built), freeze(list(named_weights(built))))
+            mark_frozen(blocks_of(built), frozen := freeze(list(named_weights(built))))
+            if isinstance(built, Decoder) and built.tower:
+                mark_frozen(built.tower.layers, frozen, "tower.layers")
         if config.precision == PrecisionConfig():
             return built
         return config.precision.apply(built, freeze(list(named_weights(built))), scope)

@@ -180,7 +180,10 @@ def _check_decoder(config: Config, model: Family) -> tuple[str, list[attention.C
     check_divides("heads", tokens, f"a device's {tokens} tokens (data.seq_len={seq_len})")
     strategy = model.context_strategy(config.mesh.context_strategy, train.attention)
     _check_backends(config, model)
-    return strategy, model.attention_calls(train.microbatch_size, seq_len, train.dtype, strategy)
+    if model.vision and config.data.patches:
+        model.vision.check_mesh(model.dim)
+    sizes = (train.microbatch_size, seq_len, train.dtype, strategy, config.data.patches)
+    return strategy, model.attention_calls(*sizes)
 
 
 def _check_backends(config: Config, model: Family) -> None:

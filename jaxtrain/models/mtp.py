@@ -90,7 +90,7 @@ class MtpDecoder(Decoder):
             later = ahead(batch, depth)
             # The routers then count no position that is too near its document's end.
             segments = execution.context_parallel.split(later.segments)
-            mask = replace(context.mask, q_segments=segments, kv_segments=segments)
+            mask = replace(context.mask, q_segments=segments, kv_segments=segments, q_ahead=None)
             own = replace(context, mask=mask)
             # A picture's tokens keep their placeholder's embedding: the state has seen the picture.
             embedded = self.embed(later._replace(extras={}), own).x

@@ -25,7 +25,7 @@ def plan_stages(
     ranks: int,
     train: TrainConfig,
     seq_len: int,
-    patches: int = 0,
+    patches: int | None = None,
 ) -> Plan:
     model = abstract.model()
     if isinstance(model, CountsFlops):
@@ -43,7 +43,7 @@ def part_costs(
     shapes: TrainState,
     train: TrainConfig,
     seq_len: int,
-    patches: int = 0,
+    patches: int | None = None,
 ) -> tuple[Cost, list[Cost], Cost]:
     """The costs of the embedding, each block and the head. `sizes` are `model.matrix_sizes()`.
 

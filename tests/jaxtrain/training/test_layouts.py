@@ -251,11 +251,9 @@ LLAVA = (*pictured.settings("clip", layers=3, skips_first=False), *GPT2[:2], "tr
 GEMMA_VL = (*pictured.settings("gemma3"), *WINDOWS[:4])
 BLIND = (*QWEN_VL, "train.freeze=tower", "model.layers=4")
 SEEN_MTP, SEEN_SHARED = (*DELTA, *QWEN_VL), (*SHARED, *QWEN_VL)
-PICTURES = {
-    "pictures, fsdp and tensor": ((1, 2, 2, 4, "full", "true"), QWEN_VL),
-    "pictures, stages": ((2, 1, 1, 2, "none", "false"), QWEN_VL, 1, (SPLIT,), 1, 2),
-}
+PICTURES = {"pictures, sharded stages": ((1, 2, 2, 4, "none", "false"), QWEN_VL, 1, (), 1, 2)}
 MORE_PICTURES = {
+    "pictures, one program": ((2, 2, 2, 2, "full", "true"), QWEN_VL),
     "pictures, ring": ((1, 2, 2, 1, "streamed", "true"), QWEN_VL, 1, (RING, CHUNKS), 2),
     "pictures, host": ((1, 2, 1, 2, "selective", "true"), QWEN_VL, 1, (HOST, AWAY)),
     "pictures, lora": ((1, 2, 2, 2, "selective", "true"), SEEN_LORA, 1, (), 2),
