@@ -102,7 +102,8 @@ def with_pretrained(tree: Tree) -> Config:
     tree = _with_base(tree)
     given, data = tree.get("model"), tree.get("data") or {}
     if not (name := _text(given, "pretrained")):
-        return with_new_parts_trained(validate(tree))
+        joined = {"model": pretrained.with_joined_tower(given)} if isinstance(given, dict) else {}
+        return with_new_parts_trained(validate(tree | joined))
     assert isinstance(given, dict)
     # Dropout would be noise in every margin between replies, and a sampler or a reference has none.
     objective = _text(tree.get("train"), "objective")

@@ -55,7 +55,7 @@ def copy_assets(source: Source, folder: Path) -> dict:
     if source.model.hf.forced_pretokenizer and (folder / "tokenizer.json").exists():
         _keep_tokenizer(folder, source.model.hf.forced_pretokenizer)
     unwanted = () if source.packaging.wrapper else PROCESSOR_FILES
-    for name in (PACKAGING, *unwanted):
+    for name in (PACKAGING, assets.TOWER_ORIGIN, *unwanted):
         (folder / name).unlink(missing_ok=True)
     carried = json.loads((folder / assets.CONFIG).read_bytes())
     (folder / assets.CONFIG).unlink()

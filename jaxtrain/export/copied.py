@@ -40,7 +40,7 @@ class Copied(NamedTuple):
 
 
 def other_tensors(source: Source) -> list[Copied]:
-    """What the base has beside the weights that were loaded, such as a vision tower."""
+    """What the base has beside the weights that were loaded, such as a tower that is not read."""
     packaging, cause = source.packaging, "has other weights now"
     if not (packaging.others and packaging.base):
         return []
@@ -56,7 +56,7 @@ def other_tensors(source: Source) -> list[Copied]:
         f"the export copies {len(packaging.others)} tensor(s) that were not loaded, such as "
         f"{packaging.others[0]}, from {packaging.base}, which {cause}"
     )
-    if packaging.wrapper:
+    if packaging.wrapper and not source.model.vision:
         raise UserError(
             f"{lost}; put that model back, or export the text model alone by adding "
             f"model.ignore={TEXT_ONLY} to jaxtrain export"

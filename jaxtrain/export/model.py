@@ -10,8 +10,10 @@ import numpy as np
 from jaxtrain.export.assets import copy_assets
 from jaxtrain.export.copied import Copied, other_tensors, quantised_tensors, unquantised_dtype
 from jaxtrain.export.files import cast, check_destination, new_folder, save_tensors
+from jaxtrain.export.processor import settle_processor
 from jaxtrain.export.source import Source
 from jaxtrain.models.hf.files import INDEX, SINGLE
+from jaxtrain.models.hf.packaging import whole_config
 from jaxtrain.models.hf.tensor import Tensor
 from jaxtrain.run import assets
 from jaxtrain.run.load_model import SavedModel
@@ -32,6 +34,7 @@ def export_model(saved: SavedModel, out: str, dtype: str | None) -> str:
     quantisation, as_stored = (None, []) if dtype else quantised_tensors(source)
     with new_folder(out, last=assets.CONFIG) as folder:
         carried = copy_assets(source, folder)
+        wrapper = settle_processor(source, folder)
         shards = _shards([*(as_stored or source.tensors), *others])
         if quantisation:
             dtype = unquantised_dtype(as_stored)
@@ -58,7 +61,10 @@ def export_model(saved: SavedModel, out: str, dtype: str | None) -> str:
         )
         if source.model.head:  # It takes the place of the family's own.
             text["pad_token_id"] = carried["pad_token_id"]
-        config = source.packaging.whole_config(text)
+        config = text if wrapper is None else whole_config(wrapper, text)
+        is_siglip = (vision := source.model.vision) and vision.tower == "siglip"
+        if is_siglip and not any(".head." in each.name for each in others):
+            config["vision_config"] = config.get("vision_config", {}) | {"vision_use_head": False}
         if quantisation:
             config["quantization_config"] = quantisation.section
         assets.write_json(folder / assets.CONFIG, config)

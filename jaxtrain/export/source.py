@@ -3,21 +3,24 @@
 import json
 import logging
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
 
 from jaxtrain.config.build import unsharded_state
+from jaxtrain.config.trained import trained_rows
 from jaxtrain.core.errors import UserError
 from jaxtrain.export.held import HeldModel
 from jaxtrain.export.updates import Update, read_updates
 from jaxtrain.models.families.base import Family
-from jaxtrain.models.hf.multimodal import TEXT_ONLY
 from jaxtrain.models.hf.packaging import PACKAGING, Packaging
 from jaxtrain.models.hf.tensor import Tensor
+from jaxtrain.models.hf.wrappers import WRAPPERS, wrapper_type
 from jaxtrain.models.lora import adapters_of, token_adapter_path
 from jaxtrain.models.peft.weights import AdaptedWeights, open_weights
 from jaxtrain.models.precision.quantised import is_packed
+from jaxtrain.run.assets import is_exported_as_text
 from jaxtrain.run.load_model import SavedModel
 
 log = logging.getLogger(__name__)
@@ -30,8 +33,9 @@ class Source:
                 f"{saved.name} has model.family={model.family}, and this is for built-in "
                 "language models; in a program, jaxtrain.load(MODEL).module gives it"
             )
-        self.saved, self.model = saved, model
-        if reason := model.why_not_exported():
+        is_text = is_exported_as_text(saved.config, is_trained=bool(saved.run))
+        self.saved, self.model = saved, model.without_tower() if is_text else model
+        if reason := self.model.why_not_exported():
             raise UserError(f"{saved.name} cannot be exported: {reason}")
         for caution in model.export_cautions():
             log.warning("%s", caution)
@@ -42,9 +46,14 @@ class Source:
         packaging = self.published.packaging if self.published else _recorded(saved)
         self.base_type: str | None = (packaging.wrapper or {}).get("model_type")
         """The `model_type` of the base, if that is multimodal."""
-        is_text = TEXT_ONLY in model.ignore or model.head  # A reward model reads no picture.
-        self.packaging = packaging.text_only() if is_text else packaging
-        self.tensors = model.hf.tensors(model, self.shapes.weights, {*packaging.names})
+        packaging = packaging.text_only() if is_text else packaging
+        if packaging.wrapper is None and self.model.vision:
+            prefix = WRAPPERS[wrapper_type(model, model.hf)].prefix
+            packaging = replace(packaging, prefix=prefix, wrapper={})
+        elif packaging.wrapper is None:
+            self.model = model.without_tower()
+        self.packaging = packaging
+        self.tensors = self.model.hf.tensors(self.model, self.shapes.weights, {*packaging.names})
 
     def copies(self) -> dict[str, str]:
         """The further names of tensors that are stored twice, but for those that the base lacks."""
@@ -56,10 +65,10 @@ class Source:
 
     def merged(self, tensors: Sequence[Tensor]) -> dict[str, np.ndarray]:
         """The weights in these tensors, with their adapters' changes added."""
-        weights, config = self.base(tensors), self.saved.config
+        weights = self.base(tensors)
         for name, update in self.updates(tensors).items():
             weights[name] = update.merged(weights[name])
-        tokens = (config.lora.tokens if config.lora else None) or config.data.new_token_ids
+        tokens = trained_rows(self.saved.config)
         for name, change in self.token_changes(weights).items():
             weights[name] = weights[name].astype(np.float32)
             weights[name][[*tokens]] += change

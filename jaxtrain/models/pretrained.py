@@ -1,7 +1,8 @@
 """From a published model's `config.json` to our `model` section."""
 
+from contextlib import suppress
 from difflib import get_close_matches
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 from flax import nnx
@@ -14,10 +15,18 @@ from jaxtrain.models.families.base import Family
 from jaxtrain.models.families.moe import MoeFamily
 from jaxtrain.models.hf.classifier import pop_classifier
 from jaxtrain.models.hf.files import tensor_names
-from jaxtrain.models.hf.multimodal import TEXT_ONLY, TIED_BY_DEFAULT, UNREAD_KEYS, text_name
+from jaxtrain.models.hf.multimodal import (
+    DEFAULT_SIZES,
+    TEXT_ONLY,
+    TIED_BY_DEFAULT,
+    UNREAD_KEYS,
+    text_name,
+)
 from jaxtrain.models.hf.quantisation import Quantisation
-from jaxtrain.models.hf.settings import Unsupported
+from jaxtrain.models.hf.settings import Unsupported, first_fault
+from jaxtrain.models.hf.wrappers import check_text_model
 from jaxtrain.models.layers.weights import named_weights
+from jaxtrain.models.pretrained_tower import joined_tower, own_tower, published_tower
 from jaxtrain.models.registry import FAMILIES
 
 _PUBLISHED = [family for family in FAMILIES if hasattr(family, "hf")]
@@ -36,12 +45,17 @@ class Published(NamedTuple):
     quantisation: Quantisation | None
     wrapper: Json | None
     """Of a multimodal model, all but the text model's settings and the quantisation."""
+    why_no_tower: str | None = None
+    """Why a multimodal model's `vision` is None, unless that was asked for."""
 
 
 def complete(section: Json) -> Json:
     """A `model` section that names `pretrained`, with the other keys filled in from that model."""
-    found = read_config(name := section["pretrained"], ignored_keys(section))
+    published = read_published(name := section["pretrained"], ignored_keys(section))
+    found = _as_family(published.model, section.get("family"))
     tree, given = found.model_dump(), dict(section)
+    if (vision := given.pop("vision", None)) is not None:
+        tree["vision"] = _vision(vision, published, section | {"family": found.family})
     if given.get("head") and "mtp_layers" in tree:
         tree["mtp_layers"] = 0  # They need the vocabulary's head.
     for key in [key for key in tree if given.get(key, tree[key]) != tree[key]]:
@@ -61,6 +75,59 @@ def complete(section: Json) -> Json:
     if "expert_groups" in given and tree.get("top_groups", 0) == tree.get("expert_groups"):
         del tree["top_groups"]  # Tokens reach every group, and still do.
     return tree | given
+
+
+def with_joined_tower(section: Json) -> Json:
+    """A `model` section from scratch, with the keys that `vision.pretrained` brings."""
+    if not _names_tower(vision := section.get("vision")):
+        return section
+    return section | {"vision": joined_tower(vision, section.get("family"), ignored_keys(section))}
+
+
+def _names_tower(vision: object) -> TypeGuard[Json]:
+    name = vision.get("pretrained") if isinstance(vision, dict) else None
+    return isinstance(name, str) and bool(name)
+
+
+def _vision(given: object, published: Published, section: Json) -> object:
+    """`model.vision` of a pretrained model, of which some keys are given."""
+    name, ignored, own = section["pretrained"], ignored_keys(section), published.model.vision
+    if TEXT_ONLY in ignored:
+        raise UserError(
+            f"model.ignore={TEXT_ONLY} leaves out every tower, and model.vision is set; remove "
+            "one. model.vision.pretrained replaces a model's own tower by itself"
+        )
+    if _names_tower(given):
+        return joined_tower(given, section["family"], ignored, own)
+    if not isinstance(given, dict):
+        return given
+    if published.why_no_tower and "layers" not in given:
+        raise UserError(f"model.vision is set, and {published.why_no_tower}")
+    return own_tower(given, own, name) if own else given
+
+
+def _as_family(model: Family, name: object) -> Family:
+    """The model in the family `name`, if that adds only multi-axis RoPE, or else as it is."""
+    for family in _PUBLISHED:
+        if (
+            getattr(family, "plain", None) is type(model)
+            and name == family.model_fields["family"].default
+        ):
+            keys = {k: v for k, v in model.model_dump().items() if k in family.model_fields}
+            wider = family.model_validate(keys | {"family": name})
+            return wider if wider.without_tower().model_dump() == model.model_dump() else model
+    return model
+
+
+def why_no_pictures(model: Family) -> str | None:
+    """Why the tower of `model.pretrained` was left out, if it has one that was."""
+    if model.vision or not model.pretrained:
+        return None
+    if TEXT_ONLY in model.ignore:
+        return f"model.ignore={TEXT_ONLY} leaves out the tower of {model.pretrained}; remove that"
+    with suppress(UserError):  # A run outlives its base.
+        return read_published(model.pretrained, model.ignore).why_no_tower
+    return None
 
 
 def ignored_keys(section: Json) -> tuple[str, ...]:
@@ -92,8 +159,12 @@ def _shapes(model: Family) -> dict[str, tuple[int, ...]]:
 
 
 def overridden_keys(model: Family, name: str) -> Json:
-    """The published values of the keys that `model` sets otherwise."""
-    ours, theirs = model.model_dump(), read_config(name, model.ignore).model_dump()
+    """The published values of the keys that `model` sets otherwise, such as `vision.max_pixels`."""
+    ours = model.model_dump()
+    theirs = _as_family(read_config(name, model.ignore), model.family).model_dump()
+    if (tower := theirs.pop("vision")) and model.vision and not model.vision.pretrained:
+        ours |= {f"vision.{key}": value for key, value in ours["vision"].items()}
+        theirs |= {f"vision.{key}": value for key, value in tower.items()}
     unset = ("pretrained", "ignore", *(() if theirs["max_positions"] else ("max_positions",)))
     unset += ("head", "score_padding", "tie_embeddings") if model.head else ()
     return {k: v for k, v in theirs.items() if k not in unset and ours[k] != v}
@@ -112,11 +183,7 @@ def read_published(name: str, ignored: tuple[str, ...] = ()) -> Published:
     except Unsupported as error:
         raise UserError(f"config.json of {name}: {error}") from None
     except ValidationError as error:
-        fault = error.errors()[0]
-        key = ".".join(map(str, ("model", *fault["loc"])))
-        cause = fault["msg"].removeprefix("Value error, ")
-        found = f"; found {fault['input']!r:.80}" if fault["loc"] else ""
-        raise UserError(f"config.json of {name} gives a bad {key}: {cause}{found}") from None
+        raise UserError(f"config.json of {name} gives {first_fault(error, 'model')}") from None
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(f"config.json of {name} has a value of the wrong kind: {error}") from None
 
@@ -145,17 +212,43 @@ def _read(repository: Repository, theirs: Json, ignored: tuple[str, ...]) -> Pub
     if names and not any(name.startswith("mtp.") or ".eh_proj." in name for name in names):
         ours["mtp_layers"] = 0
     quantisation = Quantisation.read(section) if section and _QUANTISED not in ignored else None
-    return Published(family.model_validate(ours), quantisation, wrapper)
+    published = Published(family.model_validate(ours), quantisation, wrapper)
+    return _with_tower(repository, published, ours, ignored) if is_whole else published
+
+
+def _with_tower(
+    repository: Repository, text: Published, ours: Json, ignored: tuple[str, ...]
+) -> Published:
+    """A multimodal model with its tower. If that cannot be had, the text model serves alone."""
+    wrapper = text.wrapper
+    assert wrapper is not None
+    try:
+        check_text_model(wrapper["model_type"], text.model, text.model.hf)
+    except Unsupported as error:
+        cause = f"transformers' {wrapper['model_type']} cannot have {error}"
+        if wrapper["model_type"] == "llava":  # It would give other logits for text too.
+            raise Unsupported(cause) from None
+    else:
+        try:
+            vision = published_tower(repository, wrapper, ignored)
+            return text._replace(model=text.model.model_validate(ours | {"vision": vision}))
+        except Unsupported as error:
+            cause = str(error)
+        except ValidationError as error:
+            cause = f"its files give {first_fault(error, 'model')}"
+    return text._replace(why_no_tower=f"the tower of {repository.name} was left out: {cause}")
 
 
 def _text_part(theirs: Json) -> tuple[Json, Json | None]:
     """The text model's settings and, if it is part of a multimodal model, that one's."""
     kind = theirs.get("model_type")
-    if not (usual := [each for each in _PUBLISHED if kind and kind == each.hf.multimodal_type]):
+    usual = [each.hf.model_type for each in _PUBLISHED if kind and kind == each.hf.multimodal_type]
+    if not (usual or kind == "llava"):
         return theirs, None
     if not isinstance(text := theirs.pop("text_config", {}), dict):
         raise Unsupported("text_config must be an object")
-    return {"model_type": usual[0].hf.model_type} | text, theirs
+    text = {"model_type": usual[0] if usual else "llama"} | text
+    return text if usual else DEFAULT_SIZES.get(text["model_type"], {}) | text, theirs
 
 
 def _is_tied(repository: Repository, wrapper: Json, inner: bool) -> bool:
@@ -172,7 +265,7 @@ def _family(theirs: Json) -> type[Family]:
         if kind == family.hf.model_type and family.hf.applies(theirs):
             return family
     kinds = (kind for each in _PUBLISHED for kind in (each.hf.model_type, each.hf.multimodal_type))
-    known = [*dict.fromkeys(filter(None, kinds))]
+    known = [*dict.fromkeys(filter(None, kinds)), "llava"]
     if not isinstance(kind, str):
         raise Unsupported(f"model_type is {kind!r:.80}; it must be {either(known)}")
     nearest = get_close_matches(kind[:80].lower(), known, n=1, cutoff=0.7)

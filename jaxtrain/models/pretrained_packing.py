@@ -16,7 +16,7 @@ from jaxtrain.models.pretrained import read_published
 
 def published_packing(name: str, ignored: tuple[str, ...]) -> Json | None:
     """The value of `precision.published`, from the config and the tensors' names alone."""
-    config, quantisation, _ = read_published(name, ignored)
+    config, quantisation, *_ = read_published(name, ignored)
     if quantisation is None:
         return None
     stored = tensor_names(Repository(name))

@@ -10,15 +10,25 @@ import numpy as np
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.hub import Repository
+from jaxtrain.core.patterns import TEXT, TOWER, part_of
 from jaxtrain.core.types import Json, PyTree, Shape
 from jaxtrain.models.families.base import Family
 from jaxtrain.models.hf import provenance
-from jaxtrain.models.hf.contents import WIDENED, commonest, spare_mtp, stored_tensors, usual_dtype
+from jaxtrain.models.hf.contents import (
+    WIDENED,
+    checked,
+    commonest,
+    spare_mtp,
+    stored_tensors,
+    usual_dtype,
+)
 from jaxtrain.models.hf.files import weight_files
+from jaxtrain.models.hf.mapping import is_stored
 from jaxtrain.models.hf.multimodal import OTHER_PARTS, TEXT_ONLY, prefix_among
 from jaxtrain.models.hf.packaging import Packaging
 from jaxtrain.models.hf.quantisation import Scaled, Source
 from jaxtrain.models.hf.tensor import Tensor
+from jaxtrain.models.hf.towers import tower_tensors
 from jaxtrain.models.layers.score_head import SCORE
 from jaxtrain.models.new_tokens import Pieces, with_new_rows
 from jaxtrain.models.precision.quantised import Packed, is_packed
@@ -32,7 +42,8 @@ class PretrainedWeights:
     """A model's safetensors, downloaded if need be and checked against its config.
 
     Its tables get new rows for `new_tokens`, and up to a `vocab_size` that has grown. A reward
-    model takes all but its head from a language model, whose own head is left out.
+    model takes all but its head from a language model, whose own head is left out. A tower that is
+    joined to the model, and its projector, are not among these weights.
     """
 
     def __init__(
@@ -42,6 +53,8 @@ class PretrainedWeights:
         self._name, self._config, self._shapes = config.pretrained, config, shapes
         self.published = read_published(self._name, config.ignore)
         self._new_tokens = new_tokens or {}
+        vision, own = config.vision, self.published.model.vision
+        self._is_joined = bool(vision and (vision.pretrained or not own))
         self._repository = repository = Repository(self._name)
         # Taken first, so that they cannot vouch for files that were replaced after being fetched.
         self._stamps = provenance.stamps(repository) if repository.is_in_store else None
@@ -94,7 +107,8 @@ class PretrainedWeights:
             base=self._repository.id + commit,
             fingerprint=provenance.fingerprint(self._files) if self._others else None,
         )
-        return packaging.text_only() if TEXT_ONLY in self._config.ignore else packaging
+        is_text = self._is_joined or TEXT_ONLY in self._config.ignore
+        return packaging.text_only() if is_text else packaging
 
     def _placed(self, tensor: Tensor) -> dict[str, PyTree]:
         """Each range of experts that this host has is read once, and no other."""
@@ -164,6 +178,7 @@ class PretrainedWeights:
             embedding, head = embedding or head, head or embedding
         tables = dict(zip(names, (embedding, head), strict=True))
         shapes = {k: x for k, x in self._shapes.items() if k != SCORE or self._has_score_head}
+        shapes = {k: x for k, x in shapes.items() if not self._is_joined or part_of(k) == TEXT}
         sources = {
             tensor: [
                 self._checked(tensor, name, tables.get(name) or take(name))
@@ -211,22 +226,23 @@ class PretrainedWeights:
         return spare
 
     def _checked(self, tensor: Tensor, name: str, source: Source | None) -> Source:
-        if source is None:
-            raise UserError(f"{self._name} has no tensor {name}, which its config needs")
-        if source.dtype not in WIDENED:
-            advice = "use a model in float32, bfloat16 or float16"
-            if source.dtype == "F8_E4M3":
-                advice = f"it needs {source.name}_scale_inv, and a quantization_config for fp8"
-            raise UserError(f"{source.file}: {source.name} is {source.dtype}; {advice}")
         shape = tensor.shape[1:] if tensor.is_per_expert else tensor.shape
         if self._has_tokens(tensor):
             shape = (min(shape[0], self.published.model.vocab_size or 0), *shape[1:])
-        if source.shape != shape:
-            raise UserError(
-                f"{source.file}: {source.name} has the shape {source.shape}, and the model's "
-                f"config needs {shape}"
-            )
-        return source
+        return checked(self._name, name, source, shape)
+
+
+def load_tower(model: Family, shapes: dict[str, Shape]) -> dict[str, jax.Array]:
+    """The tower's weights from `model.vision.pretrained`, with the shapes' dtypes and shardings."""
+    vision = model.vision
+    assert vision is not None and vision.pretrained is not None
+    name = vision.pretrained
+    stored = stored_tensors(name, weight_files(Repository(name)), None)
+    own, weights = {k: like for k, like in shapes.items() if part_of(k) == TOWER}, {}
+    for tensor in tower_tensors(vision, {k: own[k] for k in own if is_stored(k)}, stored):
+        source = checked(name, tensor.name, stored.get(tensor.name), tensor.shape)
+        weights |= {k: place(x.__getitem__, own[k]) for k, x in tensor.split(source.read()).items()}
+    return weights
 
 
 def _begin_alike(first: Source, second: Source | None) -> bool:

@@ -40,6 +40,7 @@ from jaxtrain.models.families.qwen3_5 import Qwen35Config
 from jaxtrain.models.families.qwen3_5_moe import Qwen35MoeConfig
 from jaxtrain.models.families.qwen3_moe import Qwen3MoeConfig
 from jaxtrain.models.families.qwen3_next import Qwen3NextConfig
+from jaxtrain.models.families.qwen3_vl import Qwen3VlConfig
 from jaxtrain.models.families.smollm3 import SmolLM3Config
 from jaxtrain.models.vision.dit import DitConfig
 from jaxtrain.models.vision.resnet import ResNetConfig
@@ -67,6 +68,7 @@ _Families = (
     | Glm4Config
     | MinistralConfig
     | Ministral3Config
+    | Qwen3VlConfig
     | Qwen35Config
     | Qwen35MoeConfig
     | Qwen3NextConfig

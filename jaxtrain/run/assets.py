@@ -7,6 +7,7 @@ import json
 import logging
 import shutil
 from dataclasses import asdict
+from operator import attrgetter
 from pathlib import Path
 
 from jaxtrain.config import Config
@@ -18,14 +19,16 @@ from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from jaxtrain.data.user_source import Dataset
 from jaxtrain.models.families.base import Family
+from jaxtrain.models.hf.files import weight_files
 from jaxtrain.models.hf.mapping import COPIED_KEYS
-from jaxtrain.models.hf.multimodal import PROCESSOR_FILES
+from jaxtrain.models.hf.multimodal import PROCESSOR_FILES, TEXT_ONLY
 from jaxtrain.models.hf.packaging import PACKAGING
+from jaxtrain.models.hf.provenance import fingerprint_of, origin_of
 from jaxtrain.models.new_tokens import Pieces
 from jaxtrain.models.peft.sections import data_section, tokenizer_of
 from jaxtrain.models.peft.weights import open_weights
 from jaxtrain.models.pretrained import overridden_keys
-from jaxtrain.models.pretrained_weights import PretrainedWeights
+from jaxtrain.models.pretrained_weights import PretrainedWeights, load_tower
 from jaxtrain.parallel.hosts import check_same, from_primary, together
 from jaxtrain.run.run_dir import RunFolder
 from jaxtrain.training.state import Params
@@ -35,20 +38,39 @@ log = logging.getLogger(__name__)
 CONFIG, GENERATION, CLASSES = "config.json", "generation_config.json", "classes.json"
 TRAINING = "jaxtrain.json"
 """In a run's export: its step, its objective and how its data was cut into sequences."""
+TOWER_ORIGIN = "tower.json"
+"""Among a run's assets: the provenance of the weights of `model.vision.pretrained`."""
 
 
 def load_pretrained(config: Config, shapes: Params) -> tuple[Params, PretrainedWeights | None]:
-    """The weights of `model.pretrained` and their source, if it is set. All processes call it."""
+    """The weights that the config names, and `model.pretrained`'s source. All processes call it."""
+    tower: Params = {}
+    if joined := joined_tower_name(config):
+        log.info("Loading the tower of %s", joined)
+        check_same(f"files of {joined}", together(lambda: fingerprint_of(Repository(joined))))
+        tower = together(lambda: load_tower(config.decoder, shapes))
     if not (isinstance(model := config.model, Family) and (name := model.pretrained)):
-        return {}, None
+        return tower, None
     log.info("Loading %s", name)
     for key, value in from_primary(lambda: overridden_keys(model, name)).items():
-        log.info("model.%s is %s, where %s has %s", key, getattr(model, key), name, value)
+        log.info("model.%s is %s, where %s has %s", key, attrgetter(key)(model), name, value)
     pieces = together(lambda: _new_pieces(config, name)) if config.data.new_tokens else {}
     source = together(lambda: open_weights(model, config.lora, shapes, pieces))
     names = " and ".join(filter(None, (name, config.lora_init)))
     check_same(f"files of {names}", together(source.fingerprint))
-    return together(source.load), source
+    return together(source.load) | tower, source
+
+
+def joined_tower_name(config: Config) -> str | None:
+    """`model.vision.pretrained`, or None for a model that has no such key."""
+    return vision.pretrained if (vision := getattr(config.model, "vision", None)) else None
+
+
+def is_exported_as_text(config: Config, is_trained: bool) -> bool:
+    """Whether an export leaves any tower out. A reward model that is trained on text has none."""
+    model = config.decoder
+    scores_text = model.head and (not model.vision or (is_trained and not config.data.patches))
+    return bool(scores_text or TEXT_ONLY in model.ignore)
 
 
 def _new_pieces(config: Config, model: str) -> Pieces:
@@ -79,6 +101,9 @@ def write_assets(
         write_settings(folder.assets, config, tokenizer, source)
     if source:
         write_json(folder.origin, source.origin())
+    if name := joined_tower_name(config):
+        files = weight_files(repository := Repository(name))
+        write_json(folder.assets / TOWER_ORIGIN, origin_of(repository, files, None))
 
 
 def write_settings(

@@ -1,5 +1,6 @@
 """Which changes of the config and the inputs a run may go on with, and which are refused."""
 
+import json
 import logging
 from contextlib import suppress
 
@@ -14,7 +15,7 @@ from jaxtrain.data.streams.text import StreamedCorpus
 from jaxtrain.data.user_source import Dataset
 from jaxtrain.models.hf.provenance import has_weights, hub_commit, stamps
 from jaxtrain.models.peft.weights import adapter_digest
-from jaxtrain.run.assets import write_json
+from jaxtrain.run.assets import TOWER_ORIGIN, joined_tower_name, write_json
 from jaxtrain.run.changes import (
     DATA_ORDER_KEYS,
     Change,
@@ -61,6 +62,7 @@ def check_resume(
         )
     _check_folder_weights(folder, config)
     _check_adapter(folder, config, is_on_hub=False)
+    _check_tower(folder, config, is_on_hub=False)
 
 
 def check_finished(
@@ -86,6 +88,7 @@ def check_finished(
         )
     _check_hub_weights(folder, config)
     _check_adapter(folder, config, is_on_hub=True)
+    _check_tower(folder, config, is_on_hub=True)
 
 
 def note_changes(
@@ -136,6 +139,20 @@ def _check_adapter(folder: RunFolder, config: Config, is_on_hub: bool) -> None:
         adapter = Repository(name)
         if adapter.is_on_hub == is_on_hub and adapter_digest(adapter) != before["sha256"]:
             raise _other_weights(folder, f"the adapter {name}")
+
+
+def _check_tower(folder: RunFolder, config: Config, is_on_hub: bool) -> None:
+    """As `_check_adapter`, for `model.vision.pretrained`. Its weights may be gone."""
+    name, path = joined_tower_name(config), folder.assets / TOWER_ORIGIN
+    if not (name and path.exists()) or config.run.start_from:
+        return
+    origin, tower, is_same = json.loads(path.read_bytes()), Repository(name), True
+    with suppress(UserError):
+        if tower.is_on_hub == is_on_hub:
+            is_pinned = is_on_hub and hub_commit(tower) == origin["commit"]
+            is_same = is_pinned or has_weights(tower, origin)
+    if not is_same:
+        raise _other_weights(folder, f"model.vision.pretrained={name}")
 
 
 def _source(folder: RunFolder, config: Config) -> tuple[Repository | None, Json]:

@@ -10,7 +10,9 @@ from jaxtrain.models.block import Block
 from jaxtrain.models.decoder import Decoder, MakeBlock
 from jaxtrain.models.decoder_config import AttentionShape, DecoderConfig, Theta
 from jaxtrain.models.hf.mapping import Mapping
+from jaxtrain.models.hf.multimodal import TEXT_ONLY
 from jaxtrain.models.hf.settings import Unsupported
+from jaxtrain.models.hf.wrappers import write_vision
 from jaxtrain.models.layers.attention import Attention
 from jaxtrain.models.layers.mixer import SequenceMixer
 from jaxtrain.models.layers.mlp import MLP, Activation
@@ -23,6 +25,7 @@ from jaxtrain.models.linear_attention_config import Init, LinearAttentionConfig
 
 class DecoderOptions(TypedDict, total=False):
     embedding_scale: float
+    picture_scale: float
     fixed_token: int | None
     logit_cap: float | None
 
@@ -126,7 +129,16 @@ class Family(DecoderConfig):
             self.hf.write(self)
         except Unsupported as error:
             return f"transformers' {self.hf.model_type} cannot have {error}"
+        try:
+            if self.vision:
+                write_vision(self, self.hf)
+        except Unsupported as error:
+            return f"{error}. With model.ignore={TEXT_ONLY}, the text model is exported alone"
         return None
+
+    def without_tower(self) -> "Family":
+        """The text model, as it is exported alone."""
+        return self.model_copy(update={"vision": None})
 
     def export_cautions(self) -> Iterator[str]:
         """Warnings about libraries that are known to load a correct export wrongly."""

@@ -47,7 +47,8 @@ class GraniteConfig(llama.OptionalBiases):
         return decoder
 
     def decoder_options(self) -> DecoderOptions:
-        return {**super().decoder_options(), "embedding_scale": self.embedding_multiplier}
+        scale = self.embedding_multiplier
+        return {**super().decoder_options(), "embedding_scale": scale, "picture_scale": scale}
 
     def block_options(self) -> BlockOptions:
         return {"residual_scale": self.residual_multiplier}

@@ -37,6 +37,23 @@ def stored_tensors(
     return by_name((quantisation.joined(stored) if quantisation else stored).values(), text_name)
 
 
+def checked(model: str, name: str, source: Source | None, shape: tuple[int, ...]) -> Source:
+    """A model's tensor, which must be there, in a dtype that can be read and in this shape."""
+    if source is None:
+        raise UserError(f"{model} has no tensor {name}, which its config needs")
+    if source.dtype not in WIDENED:
+        advice = "use a model in float32, bfloat16 or float16"
+        if source.dtype == "F8_E4M3":
+            advice = f"it needs {source.name}_scale_inv, and a quantization_config for fp8"
+        raise UserError(f"{source.file}: {source.name} is {source.dtype}; {advice}")
+    if source.shape != shape:
+        raise UserError(
+            f"{source.file}: {source.name} has the shape {source.shape}, and the model's "
+            f"config needs {shape}"
+        )
+    return source
+
+
 def spare_mtp(names: set[str], used: int) -> set[str]:
     """The tensors of the multi-token prediction (MTP) layers that the model does not use."""
     mark = "eh_proj.weight"

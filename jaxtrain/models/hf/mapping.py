@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxtrain.core.patterns import layers_in, of_any_layer
+from jaxtrain.core.patterns import TEXT, layers_in, of_any_layer, part_of
 from jaxtrain.core.types import Json, PyTree
 from jaxtrain.models.decoder_config import DecoderConfig
 from jaxtrain.models.hf.classifier import SCORE_TENSOR, classifier_keys
 from jaxtrain.models.hf.settings import Only, Setting, Unsupported
-from jaxtrain.models.hf.tensor import Tensor
+from jaxtrain.models.hf.tensor import LEAVES, Tensor
+from jaxtrain.models.hf.towers import tower_tensors
 from jaxtrain.models.layers.score_head import SCORE
 from jaxtrain.models.lora import is_adapter
 from jaxtrain.models.sizes import MAX_LAYERS
@@ -27,9 +28,6 @@ _UNREAD_KEYS = (
 )
 COPIED_KEYS = (*_UNREAD_KEYS, "use_bidirectional_attention")
 """Keys of `config.json` that an export copies from the base model, unless it has its own."""
-
-_LEAVES = {"kernel": "weight", "table": "weight", "scale": "weight", "bias": "bias"}
-"""Our names for a module's weights, and theirs. Any other leaf must be named in full."""
 
 # These record where a file came from, or steer inference, or heads other than the language model's.
 _INERT = re.compile(
@@ -136,13 +134,18 @@ class Mapping:
     def tensors(
         self, config: DecoderConfig, shapes: dict[str, PyTree], stored: Collection[str] = ()
     ) -> list[Tensor]:
-        """The Hugging Face tensors for these weights, without adapters and FP8's amax histories.
+        """The Hugging Face tensors for these weights, of those that are stored.
 
-        A weight goes by its name in `alternatives` if that is among the `stored` names.
+        A weight goes by its name in `alternatives` if that is among the `stored` names. The tower's
+        and the projector's come last, if the config has them, and are prefixed as `stored` are.
         """
+        seeing = {}
         found: dict[str, list[tuple[int, list[int], str]]] = {}
         for name in shapes:
-            if is_adapter(name) or name == SCORE or name.endswith(".scale_history"):
+            if name == SCORE or not is_stored(name):
+                continue
+            if part_of(name) != TEXT:
+                seeing[name] = shapes[name]
                 continue
             at = layers_in(name)
             is_linear = name.startswith("blocks.") and config.linear_attention_at(at[0])
@@ -158,7 +161,8 @@ class Mapping:
             for theirs, named in sorted(found.items(), key=lambda item: (min(item[1])[1], item[0]))
         ]
         score = Tensor(SCORE_TENSOR, (1, config.dim), (SCORE,), (config.dim,), False, 1, False)
-        return [*tensors, score] if SCORE in shapes else tensors
+        tensors += [score] if SCORE in shapes else []
+        return tensors + (tower_tensors(config.vision, seeing, stored) if config.vision else [])
 
     def _tensor(self, config: DecoderConfig, name: str, parts: dict[str, Sequence[int]]) -> Tensor:
         first, (*inputs, _) = next(iter(parts.items()))
@@ -177,13 +181,18 @@ class Mapping:
         return Tensor(name, shape, (*parts,), widths, is_transposed, groups, is_stack)
 
 
+def is_stored(weight: str) -> bool:
+    """Whether a whole model's files hold this weight: not an adapter's, nor an amax history."""
+    return not (is_adapter(weight) or weight.endswith(".scale_history"))
+
+
 def _entry(modules: dict[str, str], name: str, config: DecoderConfig) -> tuple[int, str] | None:
     """The place in `modules` of a weight's entry, and their name for it, if it has one."""
     module, _, leaf = (key := of_any_layer(name)).rpartition(".")
     if key in modules:
         theirs = modules[key]
-    elif module in modules and leaf in _LEAVES:
-        key, theirs = module, f"{modules[module]}.{_LEAVES[leaf]}"
+    elif module in modules and leaf in LEAVES:
+        key, theirs = module, f"{modules[module]}.{LEAVES[leaf]}"
     else:
         return None
     at = iter(layers_in(name))

@@ -20,6 +20,14 @@ TIED_BY_DEFAULT = ("gemma3", "gemma4", "mistral3")
 UNREAD_KEYS = {"gemma3": ("final_logit_softcapping",)}
 """By `model_type`, the text model's settings that transformers' multimodal class does not apply."""
 
+_SEVEN_BILLION = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
+DEFAULT_SIZES = {
+    "llama": _SEVEN_BILLION | {"intermediate_size": 11008, "vocab_size": 32000},
+    "mistral": _SEVEN_BILLION | {"intermediate_size": 14336, "vocab_size": 32000},
+    "qwen2": _SEVEN_BILLION | {"intermediate_size": 22016, "vocab_size": 151936},
+}
+"""transformers' defaults, by `model_type`, which the `text_config` of an older LLaVA leaves out."""
+
 _NESTED = re.compile(r"(model\.)?language_model\.(model\.)?")
 
 

@@ -22,7 +22,7 @@ class Packaging:
     wrapper: Json | None = None
     """The `config.json` of a multimodal model, without the text model's part."""
     others: list[str] = field(default_factory=list)
-    """The tensors that are not loaded, such as a vision tower's. An export copies them."""
+    """The tensors that are not loaded, such as SigLIP's pooling head. An export copies them."""
     base: str | None = None
     """Where `others` are: a folder, or a hub name with its commit."""
     fingerprint: str | None = None
@@ -35,10 +35,11 @@ class Packaging:
     def stored_name(self, name: str) -> str:
         return nested_name(name, self.prefix)
 
-    def whole_config(self, text: Json) -> Json:
-        """The `config.json` of the whole model, given its text model's."""
-        if self.wrapper is None:
-            return text
-        shared = {key: text[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings")}
-        text = {key: value for key, value in text.items() if key != "architectures"}
-        return self.wrapper | shared | {"text_config": text}
+
+def whole_config(wrapper: Json, text: Json) -> Json:
+    """The `config.json` of a multimodal model, given its text model's."""
+    keys = ["dtype", "torch_dtype", "tie_word_embeddings"]
+    keys += ["id2label", "label2id", "pad_token_id"] if "id2label" in text else []
+    shared = {key: text[key] for key in keys if key in text}
+    text = {key: value for key, value in text.items() if key != "architectures"}
+    return wrapper | shared | {"text_config": text}

@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from pydantic import ValidationError
+
 from jaxtrain.core.errors import either
 from jaxtrain.core.section import Section
 from jaxtrain.core.types import Json
@@ -15,6 +17,7 @@ _ACTIVATIONS = {
     "silu": ("silu", "swish"),
     "gelu": ("gelu",),
     "gelu_tanh": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast"),
+    "quick_gelu": ("quick_gelu",),
     "relu": ("relu",),
     "relu2": ("relu2",),
 }
@@ -22,6 +25,14 @@ _ACTIVATIONS = {
 
 class Unsupported(Exception):
     """A setting that the other side cannot express. The message names it."""
+
+
+def first_fault(error: ValidationError, section: str) -> str:
+    """Words for what is wrong with a section that was read from a model's files."""
+    fault = error.errors()[0]
+    key = ".".join(map(str, (section, *fault["loc"])))
+    found = f"; found {fault['input']!r:.80}" if fault["loc"] else ""
+    return f"a bad {key}: {fault['msg'].removeprefix('Value error, ')}{found}"
 
 
 class Setting(Protocol):
@@ -81,16 +92,17 @@ class Only:
 class Nonlinearity:
     theirs: str
     default: str
+    ours: str = "activation"
 
     def read(self, theirs: Json, ours: Json) -> None:
         found = theirs.pop(self.theirs, self.default)
         if not (meanings := [name for name, names in _ACTIVATIONS.items() if found in names]):
             known = either(name for names in _ACTIVATIONS.values() for name in names)
             raise Unsupported(f"{self.theirs}={found!r:.80} is not supported, only {known}")
-        ours["activation"] = meanings[0]
+        ours[self.ours] = meanings[0]
 
     def write(self, config: Section) -> Json:
-        names = _ACTIVATIONS[dict(config)["activation"]]
+        names = _ACTIVATIONS[getattr(config, self.ours)]
         return {self.theirs: self.default if self.default in names else names[0]}
 
 

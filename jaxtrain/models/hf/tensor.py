@@ -7,6 +7,8 @@ import numpy as np
 
 from jaxtrain.models.layers.score_head import SCORE
 
+LEAVES = {"kernel": "weight", "table": "weight", "scale": "weight", "bias": "bias"}
+"""Our names for a module's weights, and theirs. Any other leaf must be named in full."""
 _OTHER_TABLES = ("positions.table", SCORE)
 
 

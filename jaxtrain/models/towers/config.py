@@ -41,7 +41,7 @@ class TowerConfig(Section):
     frames: Count = derived()
     """How often the patch embedding sees a still picture. By default 2 in `qwen3_vl`, or 1."""
     feature_layers: Several[int] | None = None
-    """The hidden states that are projected, -1 being the last. By default the tower's output."""
+    """The hidden states that are projected. By default -1, the last, or the output if no `mlp`."""
     skips_first: bool = derived()
     """Whether the tower's first token is left out. By default only CLIP's class token is."""
     deepstack_layers: Several[Natural] = ()
@@ -85,6 +85,8 @@ class TowerConfig(Section):
             self.fill(skips_first=True, resize="crop")
         self.fill(frames=1, merge=1, projector="mlp", resize="stretch", skips_first=False)
         self.fill(mlp_dim=4 * self.dim)
+        if self.projector == "mlp":  # transformers' LLaVA cannot read after the last norm.
+            self.fill(feature_layers=(-1,))
         check_divisor("model.vision.heads", self.heads, "model.vision.dim", self.dim)
         self._check_sizes()
         self._check_layers()
