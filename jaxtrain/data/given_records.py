@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Self
 
 from jaxtrain.core.errors import UserError, record_files
 from jaxtrain.core.user_code import describe
 from jaxtrain.data.failures import explain_failures
 from jaxtrain.data.hf_datasets import as_file, cached_lines
+from jaxtrain.data.pictures.reference import as_data_uri
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,15 @@ def _line(where: str, record: object) -> bytes:
         return json.dumps(record, default=_as_json).encode() + b"\n"
     except (TypeError, ValueError, RecursionError) as error:
         raise UserError(f"{where} must hold only what JSON can: {error}") from None
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
 
 
 def _as_json(value: Any) -> object:
     if isinstance(value, Mapping):
         return dict(value)
+    if text := str(value) if isinstance(value, PurePath) else as_data_uri(value):
+        return text
     for method in ("tolist", "isoformat"):  # Arrays and dates.
         if hasattr(value, method):
             return getattr(value, method)()

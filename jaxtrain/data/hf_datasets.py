@@ -5,11 +5,12 @@ A cached one becomes files, and a streamed one shards of records, for the reader
 
 import hashlib
 import json
+import posixpath
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,10 @@ from jaxtrain.data.discovery.inputs import Inputs
 from jaxtrain.data.discovery.paths import FoundFiles, find_files
 from jaxtrain.data.discovery.split_names import TEST, TRAIN, VALIDATION, split_of_name
 from jaxtrain.data.failures import cause_of, explain_failures
+from jaxtrain.data.hf_pictures import undecoded
+from jaxtrain.data.pictures.reference import as_data_uri
 from jaxtrain.data.readers.labels import class_label
+from jaxtrain.data.readers.origin import hub_folders
 
 _SCHEME = "hf://"
 _NAME = re.compile(
@@ -81,6 +85,8 @@ class Catalog:
                 if shards := self.shards(path):
                     with explain_failures(f"reading {path}"):
                         files.paths[at] = as_file([make() for make in shards.values()])
+                    if path in hub_folders:
+                        hub_folders[files.paths[at]] = hub_folders[path]
 
     def _of_object(self, name: str) -> list[Path]:
         if isinstance(dataset := self._given[name], Path):
@@ -88,6 +94,7 @@ class Catalog:
         if not self.is_streamed:
             with explain_failures(name):
                 return [as_file([dataset])]
+        dataset = undecoded(dataset)
         if not is_iterable(dataset):
             dataset = dataset.to_iterable_dataset(min(len(dataset), 64) or 1)
             self._streams[Path(name)] = _shards_of(name, dataset)
@@ -103,8 +110,9 @@ class Catalog:
             )
         library, commit = _library(name), self._commit(name, match["id"], match["revision"])
         path = f"{_SCHEME}datasets/{match['id']}"
+        revision = commit or match["revision"]
         splits = library.load_dataset(
-            path, match["subset"], revision=commit or match["revision"], streaming=self.is_streamed
+            path, match["subset"], revision=revision, streaming=self.is_streamed
         )
         uses = _uses(f"{key}: {name}", [*map(str, splits)], match["split"])
         if unused := [str(split) for split in splits if split not in uses and not match["split"]]:
@@ -112,10 +120,15 @@ class Catalog:
         for split, use in uses.items():
             if self.is_streamed:
                 title = "/".join(filter(None, match.group("id", "subset"))) + f"@{commit}:{split}"
-                self._streams[Path(title)] = _shards_of(title, splits[split])
-                found.splits[Path(title)] = use
+                self._streams[Path(title)] = _shards_of(title, undecoded(splits[split]))
+                paths = [Path(title)]
             else:
-                found.splits.update({Path(f["filename"]): use for f in splits[split].cache_files})
+                paths = [Path(file["filename"]) for file in splits[split].cache_files]
+            found.splits.update(dict.fromkeys(paths, use))
+            folder = cache(partial(_folder_of_split, path, match["subset"], revision, split))
+            hub_folders.update(
+                dict.fromkeys([*paths, *self.shards(paths[0])] if paths else [], folder)
+            )
 
     def _commit(self, name: str, repository: str, revision: str | None) -> str | None:
         """The commit to read. With the hub switched off, the library's cache decides."""
@@ -201,6 +214,19 @@ def _uses(what: str, splits: list[str], named: str | None) -> dict[str, str | No
     return {TRAIN: TRAIN, **held}
 
 
+def _folder_of_split(path: str, subset: str | None, revision: str | None, split: str) -> str:
+    """The URL of the folder that holds a split's files. Only a record with pictures asks."""
+    with _explain_hub_errors(path):
+        builder = _library(path).load_dataset_builder(path, subset, revision=revision)
+    # With the hub switched off, the library knows of no files.
+    files = (builder.config.data_files or {}).get(split, ())
+    folders = [
+        posixpath.dirname(url.removeprefix(_SCHEME)) for url in files if url.startswith(path)
+    ]
+    root = f"{path}@{revision}" if revision else path
+    return _SCHEME + posixpath.commonpath(folders) if folders else root
+
+
 def _shards_of(name: str, dataset: Any) -> Shards:
     count = dataset.num_shards
     return {Path(f"{name}, shard {i + 1}"): partial(dataset.shard, count, i) for i in range(count)}
@@ -210,7 +236,7 @@ def as_file(datasets: Iterable[Any]) -> Path:
     """A private JSONL file in the cache with these data sets' rows, named by their content."""
 
     def lines() -> Iterator[bytes]:
-        for dataset in datasets:
+        for dataset in map(undecoded, datasets):
             if is_iterable(dataset):
                 dataset.load_state_dict(None)
             features = dataset.features
@@ -243,8 +269,10 @@ def cached_lines(lines: Callable[[], Iterable[bytes]]) -> Path:
 
 
 def _as_json(value: object) -> Json | str:
-    """A date as text. Anything else, such as an image, is left for the readers to refuse."""
-    return value.isoformat() if hasattr(value, "isoformat") else {"type": type(value).__name__}
+    """A date or a picture as text. Anything else, such as sound, is for the readers to refuse."""
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    return as_data_uri(value) or {"type": type(value).__name__}
 
 
 def _library(name: str) -> Any:

@@ -4,6 +4,7 @@ import glob
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from jaxtrain.core.files import expand
 from jaxtrain.core.object_stores import is_url
 from jaxtrain.data.discovery import pydoc, remote
 from jaxtrain.data.discovery.split_names import splits_of
+from jaxtrain.data.pictures.reference import begins_as_a_picture
 from jaxtrain.data.readers.formats import READABLE, format_of, has_data_suffix, is_named_as_data
 from jaxtrain.data.readers.megatron import is_megatron, underlying_files
 
@@ -29,9 +31,12 @@ _METADATA = re.compile(
 # Files that hold no text to train on: media, weights, settings and tools' leftovers.
 _NOT_DATA = re.compile(
     r"_(success|committed|started|(common_)?metadata).*|thumbs\.db|makefile"
-    r"|.*\.(png|jpe?g|gif|webp|bmp|tiff?|svg|ico|wav|mp[34]|flac|ogg|mov|webm|ttf|woff2?"
+    r"|.*\.(svg|ico|wav|mp[34]|flac|ogg|mov|webm|ttf|woff2?"
     r"|safetensors|gguf|jinja|pyc|crc|md5|sha\d+|lock|dvc|cff|bib|ya?ml|toml|cfg|ini)",
     re.I,
+)
+_PICTURES = re.compile(
+    r".*\.(a?png|jpe?g|jpe|jfif|mpo|gif|webp|bmp|tiff?|avif|hei[cf]|jp2|j2k|jxl|p[bgpn]m)", re.I
 )
 # Beside records these made the data. Beside plain text they may be the data, if they are large.
 _SCRIPT_SUFFIXES = (".py", ".sh", ".ipynb", ".log")
@@ -157,7 +162,8 @@ def _data_in(name: str, key: str, on_error: str, notes: list[str]) -> list[Path]
     """The data among a folder's or a glob's files. All others are refused, or added to `notes`."""
     found = walk(name, key)
     stale = _stale_shards(key, list(found))
-    filled = [path for path in found if path not in stale and not is_blank_or_metadata(path)]
+    others = [path for path in found if path not in stale and not _PICTURES.fullmatch(path.name)]
+    filled = [path for path in others if not is_blank_or_metadata(path)]
     # A file that the glob itself matched was asked for, whatever its suffix.
     known = dict.fromkeys(path for path in filled if found[path] or has_data_suffix(path))
     if not (files := without_docs(list(known), _is_text)):
@@ -196,7 +202,12 @@ def _may_be_data(path: Path) -> bool:
     is_note = _DOCS.fullmatch(path.name) and (
         path.suffix.lower() in ("", ".html", ".pdf") or path.name.startswith(("README", "LICEN"))
     )
-    return not (is_note or _is_repository_file(path) or _NOT_DATA.fullmatch(path.name))
+    if is_note or _is_repository_file(path) or _NOT_DATA.fullmatch(path.name):
+        return False
+    # Downloaded pictures are often named by a hash alone.
+    with suppress(OSError), path.open("rb") as file:
+        return not begins_as_a_picture(file.read(16))
+    return True
 
 
 def _is_repository_file(path: Path) -> bool:

@@ -9,14 +9,11 @@ import reprlib
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 from urllib.parse import quote, unquote, unquote_to_bytes
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.object_stores import is_url
-
-if TYPE_CHECKING:
-    from PIL import Image
 
 ORIENTATION = 0x0112
 """The EXIF tag that says how a viewer turns a picture."""
@@ -27,6 +24,11 @@ Folder: TypeAlias = Path | str
 _SHOWN_CHARS = 200
 # How JPEG, PNG, GIF and WebP files begin in base64.
 _BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s-]{40,}", re.ASCII)
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0{4}|P[4-6]\n\d"
+    rb"|....(ftyp(avi|hei|mif1)|jP  )",
+    re.S,
+)
 _ROOT = re.compile(r"hf://datasets/[^/]+/[^/]+|[^/]+//[^/]+")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
@@ -80,8 +82,8 @@ def reference(
         return value
     if isinstance(value, Mapping):
         value, name = _of_struct(value, name)
-    if is_pil_image(value):
-        value = encoded(value)  # type: ignore[arg-type]
+    if _is_pil_image(value):
+        value = _encoded(value)
     if isinstance(value, bytes | bytearray | memoryview):
         return PictureRef(bytes(value), where, name)
     if isinstance(value, os.PathLike):
@@ -110,16 +112,23 @@ def embedded(text: str) -> bytes:
         raise UserError(f"a picture's base64 is damaged: {text!r:.40}; encode it again") from None
 
 
-def as_data_uri(content: bytes) -> str:
-    """Bytes in a form that JSON can hold."""
+def begins_as_a_picture(content: bytes) -> bool:
+    return bool(_SIGNATURE.match(content))
+
+
+def as_data_uri(value: object) -> str | None:
+    """A PIL image or a picture's bytes in a form that JSON can hold, or None for anything else."""
+    content = _encoded(value) if _is_pil_image(value) else value
+    if not (isinstance(content, bytes | bytearray) and begins_as_a_picture(bytes(content[:16]))):
+        return None
     return f"data:;base64,{base64.b64encode(content).decode()}"
 
 
-def is_pil_image(value: object) -> bool:
+def _is_pil_image(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def encoded(image: "Image.Image") -> bytes:
+def _encoded(image: Any) -> bytes:
     """A PIL image as a file's content, without loss, and with what decides how it is shown."""
     from PIL import Image
 
@@ -145,9 +154,11 @@ def encoded(image: "Image.Image") -> bytes:
 def _of_struct(fields: Mapping[str, object], name: str) -> tuple[object, str]:
     """What `datasets` stores for a picture, or OpenAI's `{url}`. Bytes win over a path."""
     given = {key: value for key, value in fields.items() if value not in (None, "", b"")}
+    if {"type": "bytes"} in (given, given.get("bytes")):  # What a data set's other bytes become.
+        raise UserError(f"the picture {given.get('path', name)} has bytes of no known format")
     if not given or given.keys() - {"bytes", "path", "url"}:
         raise UserError(
-            f'a picture that is an object must have "bytes", "path" or "url", and no more; found '
+            'a picture that is an object must have "bytes", "path" or "url", and no more; found '
             f"{[*given]!r:.200}"
         )
     place = given.get("path") or given.get("url")
@@ -165,11 +176,11 @@ def _located(text: str, folders: Sequence[Folder]) -> Path | str:
         return text.strip()
     remote = folders[0] if isinstance(folders[0], str) else None
     if is_url(text):
-        if remote and text.startswith(f"{_root_of(remote)}/"):
+        if remote and _root_of(text).partition("@")[0] == _root_of(remote).partition("@")[0]:
             return text
         raise UserError(
             f"the picture {_shown(text)} is at a URL that is not http or https; for an object "
-            "store, set data.image_folder to a folder of its bucket"
+            "store or the hub, set data.image_folder to a folder of its bucket or repository"
         )
     if remote is None or text.startswith("/"):
         return _first_found([text, text.replace("\\", "/")], folders)

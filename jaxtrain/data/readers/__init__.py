@@ -49,6 +49,8 @@ def open_records(path: Path, keys: KeyMatcher) -> tuple[Records | TextSource, bo
     """A file's records, or the file if it is plain text, and whether it is a CSV or a TSV."""
     kind, options = format_of(path).partition("+")[0], keys.options
     refuse_pointer(path)
+    if path.stem == "metadata":
+        keys.take_file_names_as_pictures()
     if kind in ("parquet", "arrow"):
         return columnar.read_columnar(path, kind, keys), False
     source = TextSource(path, detect_encoding(path, options.encoding, kind in ("csv", "tsv")))

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from jaxtrain.data.readers.keys import COLUMNS, KeyMatcher, normalized, standard_name
 from jaxtrain.data.readers.loss_flags import kto_label
 from jaxtrain.data.readers.messages import is_message
-from jaxtrain.data.readers.metadata import is_metadata
+from jaxtrain.data.readers.metadata import is_metadata, may_be_pictures
 from jaxtrain.data.readers.options import ReadOptions
 
 Columns = dict[str, str]
@@ -34,6 +34,19 @@ _YAML_WORD = re.compile(r"(?!(?i:true|false|yes|no|on|off|null)$)[^\W\d][\w-]*")
 
 def guesses(record: Mapping[str, object], keys: KeyMatcher) -> Iterator[tuple[Columns, str]]:
     """Candidates for `data.columns`, each with a phrase that says when it is the right one."""
+    by_name, unknown = keys.match(tuple(record))
+    pictures = [key for key in unknown if may_be_pictures(key, record[key])]
+    if "images" in by_name or keys.options.picture_refusal or len(pictures) != 1:
+        pictures = by_name.get("images", [])
+    rest = {key: value for key, value in record.items() if key not in pictures}
+    is_named = pictures and (pictures[0] in unknown or "images" in keys.columns)
+    for columns, when in _guesses_for_text(rest, keys):
+        yield columns | ({"images": pictures[0]} if is_named else {}), when
+
+
+def _guesses_for_text(
+    record: Mapping[str, object], keys: KeyMatcher
+) -> Iterator[tuple[Columns, str]]:
     found, condition = _roles(record, keys)
     if "rejected" in found and "chosen" not in found:
         _rename(found, output="chosen", completion="chosen")

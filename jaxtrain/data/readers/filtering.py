@@ -7,6 +7,7 @@ from pathlib import Path
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
 from jaxtrain.data.example_types import (
+    PICTURE,
     Completion,
     Conversation,
     Document,
@@ -17,11 +18,11 @@ from jaxtrain.data.example_types import (
     Preference,
 )
 from jaxtrain.data.readers import json_text
-from jaxtrain.data.readers.keys import KeyMatcher
+from jaxtrain.data.readers.keys import KeyMatcher, UnreadKeys
 from jaxtrain.data.readers.messages import REASONING
 from jaxtrain.data.readers.metadata import is_metadata
 from jaxtrain.data.readers.options import Note, Records
-from jaxtrain.data.readers.records import ParsedRecord, RecordParser, UnreadKeys
+from jaxtrain.data.readers.records import ParsedRecord, RecordParser
 
 BROKEN = "were skipped, since they are broken"
 UNDESIRABLE = "were left out, since their label marks the reply as one to avoid"
@@ -42,7 +43,7 @@ def parse_records(
         try:
             if isinstance(record, UserError):
                 raise record
-            parsed = parser.read(_as_object(record, keys, takes_strings))
+            parsed = parser.read(_as_object(record, keys, takes_strings), where, path)
         except UserError as error:
             fault = str(error) if error is record else f"{where}: {error}"
             if keys.options.on_error == "stop" or isinstance(error, UnreadKeys):
@@ -103,7 +104,8 @@ def _without_blank_replies(example: Example) -> Example | None:
             return example
         return Labelled(kept, True) if isinstance(kept, Conversation) else None
     if isinstance(example, Completion):
-        return example if example.completion.strip() else None
+        reply = example.completion.replace(PICTURE, "") if example.pictures else example.completion
+        return example if reply.strip() else None
     if isinstance(example, Preference):
         # A rejected reply may well be blank: the pair then teaches the model to speak.
         if isinstance(chosen := example.chosen, Completion):
@@ -111,7 +113,11 @@ def _without_blank_replies(example: Example) -> Example | None:
         return None if _is_blank(chosen.messages[-1]) else example
     if not isinstance(example, Conversation):
         return example
-    if not [turn for turn in example.messages if not turn["content"].strip() and _is_blank(turn)]:
+    if not [
+        turn
+        for turn in example.messages
+        if turn["role"] == "assistant" and not turn["content"].strip() and _is_blank(turn)
+    ]:
         return example
     turns = [turn | {"weight": 0} if _is_blank(turn) else turn for turn in example.messages]
     return example._replace(messages=turns) if any(map(_is_trained, turns)) else None

@@ -7,11 +7,13 @@ from jaxtrain.core.errors import UserError, suggest
 from jaxtrain.data.readers.messages import REASONING
 from jaxtrain.data.readers.metadata import names_metadata
 from jaxtrain.data.readers.options import ReadOptions
+from jaxtrain.data.readers.picture_parts import PICTURE_KEYS
 from jaxtrain.data.readers.schemas import SCHEMAS
 
 COLUMNS = (
     *("text", "prompt", "completion", "instruction", "input", "output", "system", "history"),
     *("reasoning", "messages", "tools", "chosen", "rejected", "label", "input_ids", "labels"),
+    "images",
 )
 
 _NAMES = {
@@ -19,9 +21,16 @@ _NAMES = {
     **dict.fromkeys(("conversations", "conversation"), "messages"),
     **dict.fromkeys(("label", "kto_tag"), "label"),
     **dict.fromkeys(REASONING, "reasoning"),
+    **dict.fromkeys(PICTURE_KEYS, "images"),
     "functions": "tools",
     "system_prompt": "system",
 }
+
+_FILE_NAMES = ("file_name", "file_names")
+
+
+class UnreadKeys(UserError):
+    """A valid record has keys that would go unread. `data.on_error=skip` does not skip it."""
 
 
 class Match(NamedTuple):
@@ -43,16 +52,23 @@ class KeyMatcher:
             if normalized(key) in self.ignored:
                 raise UserError(f"data.columns.{name} and data.ignore both name {key!r}; keep one")
         self._named = {normalized(key) for key in self.columns.values()}
+        self._picture_keys: tuple[str, ...] = ()
         self.unseen = dict(self.columns)
         """The entries of `columns` that no record has had yet."""
         # Records mostly repeat their keys, and this keeps the work for each one small.
         self.match = functools.lru_cache(256)(self._match)
 
+    def take_file_names_as_pictures(self) -> None:
+        """Reads the file as the `metadata` of a folder of pictures, as `datasets` does."""
+        if self.options.picture_refusal is None and "images" not in self.columns:
+            self._picture_keys = tuple(key for key in _FILE_NAMES if key not in self.ignored)
+
     def is_ignored(self, key: str) -> bool:
         return normalized(key) in self.ignored
 
     def is_known(self, key: str) -> bool:
-        is_standard = standard_name(key) is not None and not self.is_ignored(key)
+        """Whether a key marks a record. Pictures alone make none."""
+        is_standard = standard_name(key) not in (None, "images") and not self.is_ignored(key)
         return is_standard or normalized(key) in self._named
 
     def is_record(self, value: object) -> bool:
@@ -60,7 +76,7 @@ class KeyMatcher:
 
     def may_matter(self, key: str) -> bool:
         is_passed_over = self.is_ignored(key) or names_metadata(key) or normalized(key) == "name"
-        return self.is_known(key) or not is_passed_over
+        return self.is_known(key) or not is_passed_over or normalized(key) in self._picture_keys
 
     def check_header(self, names: list[str], where: str) -> None:
         for name in filter(self.may_matter, names):
@@ -75,7 +91,8 @@ class KeyMatcher:
                 self.unseen.pop(name, None)
         for key in keys:
             if normalized(key) not in self._named and self.may_matter(key):
-                if (standard := standard_name(key)) is None or standard in self.columns:
+                standard = "images" if normalized(key) in self._picture_keys else standard_name(key)
+                if standard is None or standard in self.columns:
                     found.unknown.append(key)
                 else:
                     found.by_name.setdefault(standard, []).append(key)

@@ -8,10 +8,20 @@ from collections.abc import Collection, Iterable
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
-from jaxtrain.data.example_types import Arguments, JsonText, Message
+from jaxtrain.data.example_types import PICTURE, Arguments, JsonText, Message
 from jaxtrain.data.readers import json_text
 from jaxtrain.data.readers.loss_flags import pop_is_trained
 from jaxtrain.data.readers.metadata import is_metadata
+from jaxtrain.data.readers.picture_parts import (
+    PICTURE_KEYS,
+    PICTURE_PARTS,
+    Illustrated,
+    is_absent,
+    listed_pictures,
+    slot_of,
+    slots_of,
+    with_own_pictures,
+)
 
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 REASONING = (
@@ -35,13 +45,21 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
 
 
-def to_messages(value: object, name: str, ignored: Collection[str] = ()) -> list[Message]:
-    """Parses messages, one message, or either as JSON text, less the lower-case `ignored` keys."""
+def to_messages(
+    value: object, name: str, ignored: Collection[str] = (), takes_pictures: bool = False
+) -> list[Message]:
+    """Parses messages, one message, or either as JSON text, less the lower-case `ignored` keys.
+
+    Args:
+      takes_pictures: whether the caller passes them on to `placed`. If not, a picture is refused.
+    """
     if messages := plain_messages(value):
         return messages
     for number, item in enumerate(_items(value, name), 1):
         try:
-            messages.append(_message(item, ignored))
+            messages.append(turn := _message(item, ignored))
+            if not takes_pictures and slots_of(turn["content"]):
+                raise UserError("it has a picture, and only text is taken here")
         except UserError as error:
             raise UserError(f"message {number} of {name}: {error}") from None
     if not messages:
@@ -138,8 +156,9 @@ def _message(value: object, ignored: Collection[str]) -> Message:
     if not fields and isinstance(content, str) and raw not in _CALL_ROLES:
         return {"role": role, "content": content}
     fields = {key: item for key, item in fields.items() if key not in ignored}
+    own = [p for key in PICTURE_KEYS if fields.get(key) for p in listed_pictures(fields.pop(key))]
     if media := [key for key in MEDIA if fields.get(key)]:
-        raise UserError(f'it has "{media[0]}", and only text can be trained on')
+        raise UserError(f'it has "{media[0]}", and only text and pictures can be trained on')
     calls = [c for key in _CALL_KEYS for c in _items(fields.pop(key, []), key)]
     if raw in _CALL_ROLES:
         calls, content = [*calls, *_items(content, "a function call")], None
@@ -150,6 +169,9 @@ def _message(value: object, ignored: Collection[str]) -> Message:
     text, reasoning = _text("" if content is None else content, ignored)
     if fields.get("text") == text:  # Raw ShareGPT has it twice.
         del fields["text"]
+    text = with_own_pictures(text, own) if own else text
+    if role == "assistant" and slots_of(text):
+        raise UserError("the assistant has a picture, and models write none; move it to the user")
     message: Message = {"role": role, "content": text}
     if calls:
         if role != "assistant":
@@ -179,14 +201,21 @@ def _text(content: object, ignored: Collection[str]) -> tuple[str, str]:
     """The text and the reasoning in a message's content."""
     if not isinstance(content, list):
         return string(content, "the content"), ""
-    texts, thoughts = [], []
+    texts, thoughts, slots = [], [], []
     for part in content:
         fields = {"text": part} if isinstance(part, str) else _fields(part, "a part of the content")
-        kind = str(fields.pop("type", "text")).lower()
+        # Qwen's older files leave out the type.
+        kind = str(
+            fields.pop("type", "text" if is_absent(fields.get("image")) else "image")
+        ).lower()
+        if kind in PICTURE_PARTS:
+            texts.append(PICTURE)
+            slots.append(slot_of(fields, ignored))
+            continue
         if kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
             raise UserError(
-                f"it has a part of type {kind!r:.40}, and only text can be trained on; parts may "
-                'be text or reasoning, and calls go in "tool_calls"'
+                f"it has a part of type {kind!r:.40}, and only text and pictures can be trained "
+                'on; parts may be text, reasoning or an image, and calls go in "tool_calls"'
             )
         key = next((key for key in (kind, "text", "value", "content") if key in fields), "text")
         raw = fields.pop(key, None)
@@ -194,15 +223,20 @@ def _text(content: object, ignored: Collection[str]) -> tuple[str, str]:
             texts.append(string(raw, 'a part\'s "text" (or "value")'))
         elif kind not in ignored:
             # Mistral's reasoning is itself a list of parts, and says whether it is `closed`.
-            thoughts.append("".join(_text(raw, ignored)))
+            said, thought = _text(raw, ignored)
+            if slots_of(said):
+                raise UserError("its reasoning has a picture, and models write none; remove it")
+            thoughts.append(said + thought)
             fields.pop("closed", None)
         for key, value in fields.items():
-            if key not in ignored and not is_metadata(key, value):
+            is_filler = key in (*PICTURE_PARTS, "bytes", "base64") and is_absent(value)
+            if key not in ignored and not is_metadata(key, value) and not is_filler:
                 raise UserError(
                     f"a part of its content has {key!r:.40}, which only a whole turn can have; "
                     "move it to the turn, or add it to data.ignore"
                 )
-    return "".join(texts), "\n\n".join(thoughts)
+    text = "".join(texts)
+    return Illustrated(text, slots) if slots else text, "\n\n".join(thoughts)
 
 
 def _function(value: object, name: str) -> Json:

@@ -47,6 +47,10 @@ _PROSE = re.compile(
     r"[^\W\d]\S{0,40}(?:\s+[^\w\s]*[^\W\d]\S{0,40}){3}|\s\S{0,40}[^\W\d][.?!]\s*$"
     r"|[\u0e00-\u0eff\u3040-\u9fff]{6}"
 )
+_PICTURE_NAME = re.compile(r"(image|img|picture|pic|photo)s?_?(\d+|(path|url|file|base64|byte)s?)?")
+_ABOUT_A_PICTURE = re.compile(
+    r"(image|img)s?_(id|index|name|path|url|file|filename|source|width|height|size|count|hash)s?"
+)
 
 _Kind = Literal["metadata", "ambiguous", "content", "unknown"]
 
@@ -66,6 +70,24 @@ def looks_like_metadata(key: str, value: object) -> bool:
     """Whether a field of an unknown name has only numbers, flags or short labels."""
     is_text = _TEXT_OF_A_RECORD.search(_snake_case(key)) and str(value).lower() != "false"
     return _kind(key) == "unknown" and not is_text and not _has_prose(value)
+
+
+def may_be_pictures(key: str, value: object) -> bool:
+    """Whether a field that is not read seems to hold pictures, by its name or by its value."""
+    if isinstance(value, list) and value:
+        return may_be_pictures(key, value[0])
+    if isinstance(value, dict):
+        return bool(value) and value.keys() <= {"bytes", "path"}
+    if not isinstance(value, str):
+        return isinstance(value, bytes)
+    return value.startswith(("data:image/", "data:;")) or bool(
+        _PICTURE_NAME.fullmatch(_snake_case(key))
+    )
+
+
+def describes_a_picture(key: str) -> bool:
+    """Whether a key is metadata in a record that has its pictures under another."""
+    return bool(_ABOUT_A_PICTURE.fullmatch(_snake_case(key)))
 
 
 @lru_cache(1024)

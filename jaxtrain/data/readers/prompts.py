@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxtrain.core.errors import UserError, either
-from jaxtrain.data.example_types import Conversation
+from jaxtrain.data.example_types import Completion, Conversation
 from jaxtrain.data.readers import open_records
 from jaxtrain.data.readers.decoding import TextSource, read_chunks
 from jaxtrain.data.readers.keys import KeyMatcher, is_blank
 from jaxtrain.data.readers.messages import expected
 from jaxtrain.data.readers.options import ReadOptions
+from jaxtrain.data.readers.origin import Origin
+from jaxtrain.data.readers.pictures import placed
 from jaxtrain.data.readers.records import parse_messages
 from jaxtrain.data.readers.schemas import PROMPTS, Fields, prompt_in
 
@@ -20,18 +22,23 @@ _FORMS = (*PROMPTS, "text")
 _REPLIES = ("completion", "output", "chosen", "rejected", "reasoning", "label")
 
 
-def read_prompts(path: Path, options: ReadOptions) -> list[str | Conversation]:
-    """A file's prompts. A reply that a record has is left out, so a file of examples serves too."""
+def read_prompts(path: Path, options: ReadOptions) -> list[str | Conversation | Completion]:
+    """A file's prompts. A reply that a record has is left out, so a file of examples serves too.
+
+    A text with pictures is the prompt of a `Completion`.
+    """
     keys = KeyMatcher(options)
     records, is_table = open_records(path, keys)
     if isinstance(records, TextSource):
         return [line for _, line in prompt_lines(records)]
-    prompts, unread = list[str | Conversation](), dict[str, None]()
+    prompts, unread = list[str | Conversation | Completion](), dict[str, None]()
     for where, record in records:
         if isinstance(record, UserError):
             raise record
         try:
-            prompts.append(record if isinstance(record, str) else _prompt(record, keys, is_table))
+            origin = Origin(where, path, options)
+            is_text = isinstance(record, str)
+            prompts.append(str(record) if is_text else _prompt(record, keys, is_table, origin))
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         unread |= dict.fromkeys(_unread(record, keys))
@@ -49,7 +56,9 @@ def prompt_lines(source: TextSource) -> Iterator[tuple[str, str]]:
             yield f"{source.path}, line {number}", line
 
 
-def _prompt(record: object, keys: KeyMatcher, is_table: bool) -> str | Conversation:
+def _prompt(
+    record: object, keys: KeyMatcher, is_table: bool, origin: Origin
+) -> str | Conversation | Completion:
     if not isinstance(record, dict):
         raise expected("a record", "an object or a string", record)
     by_name = keys.match(tuple(record)).by_name
@@ -61,7 +70,7 @@ def _prompt(record: object, keys: KeyMatcher, is_table: bool) -> str | Conversat
         parse_messages(fields)
     forms = [name for name in _FORMS if name in keys.columns] or _FORMS
     if form := next((name for name in forms if not is_blank(fields.get(name))), None):
-        return prompt_in(fields, form)
+        return placed(prompt_in(fields, form), fields, origin)
     if blank := next((name for name in forms if name in fields), None):
         raise UserError(f'"{by_name[blank][0]}" is empty; give it a prompt, or remove the record')
     raise UserError(

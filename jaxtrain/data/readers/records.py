@@ -5,6 +5,7 @@ import json
 import math
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,14 +19,23 @@ from jaxtrain.data.example_types import (
     Labelled,
     Preference,
     Tokens,
+    text_of,
 )
 from jaxtrain.data.readers import column_hints, json_text, schemas
 from jaxtrain.data.readers.decoding import ENCODING_FIX, first_surrogate
-from jaxtrain.data.readers.keys import KeyMatcher, is_blank, normalized, standard_name
+from jaxtrain.data.readers.keys import KeyMatcher, UnreadKeys, is_blank, normalized, standard_name
 from jaxtrain.data.readers.labels import AmbiguousLabel, Labels, with_last_reply_alone
 from jaxtrain.data.readers.loss_flags import kto_label
-from jaxtrain.data.readers.messages import expected, is_message, plain_messages
-from jaxtrain.data.readers.metadata import is_metadata, looks_like_metadata
+from jaxtrain.data.readers.messages import expected, is_message, plain_messages, string
+from jaxtrain.data.readers.metadata import (
+    describes_a_picture,
+    is_metadata,
+    looks_like_metadata,
+    may_be_pictures,
+)
+from jaxtrain.data.readers.origin import Origin
+from jaxtrain.data.readers.picture_parts import RESIZING_KEYS, TAG, listed_pictures
+from jaxtrain.data.readers.pictures import BadPicture, finds_tags, placed
 from jaxtrain.data.readers.schemas import PAIR, PROMPTS, SCHEMAS, TEXT, TOKENS, Fields, Schema
 from jaxtrain.data.reading import REPLIES, Reading
 
@@ -35,10 +45,6 @@ _NO_HEADING = re.compile(r"[.?!]\s*$|.{40}|^#.*:|^column \d+$")
 _SWITCHES = ("on", "off", "true", "false", "none", "low", "medium", "high")
 _all_text = json.JSONEncoder(ensure_ascii=False, default=str).encode
 _OPENING_CHARS = 40
-
-
-class UnreadKeys(UserError):
-    """A valid record has keys that would go unread. `data.on_error=skip` does not skip it."""
 
 
 class ParsedRecord(NamedTuple):
@@ -62,10 +68,13 @@ class RecordParser:
         self._columns, self._labels = keys.columns, Labels() if reading.takes_labels else None
         self._may_be_text = set(self._columns) <= {"text"}
         self._may_be_chat = set(self._columns) <= {"messages"} and self._labels is None
+        self._refusal, self._finds_tags = keys.options.picture_refusal, finds_tags(keys.options)
 
-    def read(self, record: Json) -> ParsedRecord:
+    def read(self, record: Json, where: str, path: Path) -> ParsedRecord:
         try:
-            parsed = self._parse(record)
+            parsed = self._parse(record, where, path)
+        except (BadPicture, UnreadKeys):
+            raise
         except _NoSchema:
             raise self._no_schema_error(record) from None
         except AmbiguousLabel as error:
@@ -88,7 +97,7 @@ class RecordParser:
                     f"without it, set {column_hints.ignore_setting(self.keys.options, (key,))}"
                 )
 
-    def _parse(self, record: Json) -> ParsedRecord:
+    def _parse(self, record: Json, where: str = "", path: Path | None = None) -> ParsedRecord:
         by_name, unknown = self.keys.match(tuple(record))
         if unknown:
             unknown = [key for key in unknown if not is_metadata(key, record[key])]
@@ -103,14 +112,25 @@ class RecordParser:
                 for turn in turns:
                     if not turn["content"].isascii():
                         _check_characters(turn["content"])
-                return ParsedRecord(Conversation(turns))
+                    if self._finds_tags and TAG in turn["content"]:
+                        break
+                else:
+                    return ParsedRecord(Conversation(turns))
+        if self._refusal and "images" in by_name and "images" not in self._columns:
+            unknown = [key for key in record if key in unknown or key in by_name["images"]]
+            by_name = {name: same for name, same in by_name.items() if name != "images"}
         keys = {name: _only_key(record, same, name) for name, same in by_name.items()}
         values = {name: _none_for_nan(record[key]) for name, key in keys.items()}
         schema = self._schema(values)
         fields = self._fields(schema, values)
-        example = schema.build(fields)
+        example = bare = schema.build(fields)
         if schema is not TOKENS:
             _check_characters(str(fields["text"]) if schema is TEXT else _all_text(example))
+            if "images" in values:
+                fields["images"] = values["images"]
+            if schema is not TEXT or "images" in values:
+                example = _with_pictures(example, fields, Origin(where, path, self.keys.options))
+        has_pictures = example is not bare
 
         label, is_desirable = (keys.get("label"), values.get("label")), True
         is_labelled = self._labels is not None and schema not in (PAIR, TEXT)
@@ -123,9 +143,14 @@ class RecordParser:
             is_desirable = verdict
         left = [key for name, key in keys.items() if name not in fields] + unknown
         left = [key for key in left if self._has_content(key, record[key], schema, example)]
+        if has_pictures:
+            left = [key for key in left if not _is_duplicate(record[key], bare)]
+            left += [key for key in RESIZING_KEYS if record.get(key) and key not in fields.ignored]
         others = [key for key in left if self._is_second_schema(key, record, schema, example)]
         left = [key for key in left if key not in others]
-        passed_over = [key for key in left if self._may_skip(key, record[key], schema)]
+        passed_over = [
+            key for key in left if self._may_skip(key, record[key], schema, has_pictures)
+        ]
         if is_labelled:
             assert isinstance(example, Completion | Conversation | Tokens)
             judged = example if "completion" in fields else with_last_reply_alone(example)
@@ -139,10 +164,14 @@ class RecordParser:
             tuple(key for key in left if key not in passed_over),
         )
 
-    def _may_skip(self, key: str, value: object, schema: Schema) -> bool:
+    def _may_skip(self, key: str, value: object, schema: Schema, has_pictures: bool) -> bool:
         """Whether an unread key is only counted. All are, beside a named `text` column."""
-        if schema is TEXT and self._is_named(schema):
+        if (schema is TEXT and self._is_named(schema)) or (
+            has_pictures and describes_a_picture(key)
+        ):
             return True
+        if not self._refusal and may_be_pictures(key, value):
+            return False
         return standard_name(key) is None and looks_like_metadata(key, value)
 
     def _schema(self, values: Json) -> Schema:
@@ -150,7 +179,7 @@ class RecordParser:
             schema
             for schema in SCHEMAS
             if all(name in values for name in schema.required)
-            and all(name in (*schema.columns, "label") for name in self._columns)
+            and all(name in (*schema.columns, "label", "images") for name in self._columns)
         ]
         if not fits:
             raise _NoSchema
@@ -196,6 +225,8 @@ class RecordParser:
         is_label = normalized(key) == normalized(self._columns.get("label", ""))
         if is_label or is_blank(_none_for_nan(value)):
             return False
+        if standard_name(key) == "images":
+            return not isinstance(value, list | dict) or bool(listed_pictures(value))
         if standard_name(key) == "label":
             # Unpaired preference data marks a reply to avoid so. Any other label is a class.
             return schema is not TEXT and kto_label(value) is False
@@ -245,6 +276,9 @@ class RecordParser:
                     + ("use that, or give pairs" if self._reading.sides == 2 else fix)
                 )
         found = f"{', '.join(map(repr, keys)):.300} would not be read"
+        if self._refusal and any(standard_name(key) == "images" for key in keys):
+            ignore = column_hints.ignore_setting(self.keys.options, keys)
+            return UnreadKeys(f"{found}, since {self._refusal}. For the text alone, set {ignore}")
         if advice:
             return UnreadKeys(f"{found}; set {advice}. What is only metadata goes in data.ignore")
         return UnreadKeys(
@@ -271,6 +305,14 @@ class RecordParser:
 
 class _NoSchema(UserError):
     """The record fits no schema."""
+
+
+def _with_pictures(example: Example, fields: Fields, origin: Origin) -> Example:
+    """The example with its pictures. A document with some is whole, as a reply to no prompt."""
+    if isinstance(example, Completion | Conversation | Preference):
+        return placed(example, fields, origin)
+    text = placed(string(fields["text"], '"text"'), fields, origin)
+    return example if isinstance(text, str) else Completion("", text.prompt, text.pictures)
 
 
 def parse_messages(fields: Fields) -> None:
@@ -346,7 +388,7 @@ def _turns(example: Example) -> list[tuple[str, str]]:
     if isinstance(example, Completion):
         return [("user", example.prompt), ("assistant", example.completion)]
     if isinstance(example, Conversation):
-        return [(turn["role"], turn["content"]) for turn in example.messages]
+        return [(turn["role"], text_of(turn["content"])) for turn in example.messages]
     return []
 
 

@@ -42,7 +42,8 @@ class Fields(dict[str, Any]):
     """The keys to leave out of its turns."""
 
     def messages(self, name: str) -> list[Message]:
-        return to_messages(self[name], f'"{name}"', self.ignored)
+        """Turns whose pictures, if they have any, are yet to be `placed`."""
+        return to_messages(self[name], f'"{name}"', self.ignored, takes_pictures=True)
 
 
 class Schema(NamedTuple):

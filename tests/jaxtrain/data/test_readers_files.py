@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jaxtrain import UserError
+from jaxtrain.data.example_types import Completion
 from jaxtrain.data.readers import decoding, json_records
 from jaxtrain.data.readers.formats import has_data_suffix
 from tests.support.records import (
@@ -34,7 +35,8 @@ def read_with_notes(name, content, **options):
 
 
 def read(name, content, **options):
-    return read_with_notes(name, content, **options)[0]
+    examples = read_with_notes(name, content, **options)[0]
+    return [e[:2] if isinstance(e, Completion) else e for e in examples]
 
 
 @pytest.mark.parametrize(

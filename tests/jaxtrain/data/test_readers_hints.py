@@ -69,7 +69,10 @@ def after_each_hint(path, **options):
         ({"dialog": [Q, A], "id": 1}, [[chat(Q, A)]]),
         ({"body": "x", "url": "u"}, [["x"]]),
         ({"messages": [Q, A], "mood": PROSE, "on": PROSE}, [[chat(Q, A)]]),
-        ({"task": PROSE, "solution": "a"}, [[chat(turn("user", PROSE), A)], [(PROSE, "a")]]),
+        (
+            {"task": PROSE, "solution": "a"},
+            [[chat(turn("user", PROSE), A)], [Completion(PROSE, "a")]],
+        ),
     ],
 )
 def test_every_hint_gives_the_right_reading(record, readings, suffix):
@@ -95,7 +98,10 @@ def test_a_reply_beside_messages_that_await_it_is_hinted_as_their_completion():
 @pytest.mark.parametrize(
     ("shape", "readings"),
     [
-        (lambda say, label: {"prompt": "q", "completion": say, "label": label}, [[("q", "a")]]),
+        (
+            lambda say, label: {"prompt": "q", "completion": say, "label": label},
+            [[Completion("q", "a")]],
+        ),
         (lambda say, label: {"query": "q", "response": say, "label": label}, BOTH),
         (
             lambda say, label: {"messages": [Q, turn("assistant", say)], "kto_tag": label},

@@ -154,7 +154,9 @@ def test_of_two_shapes_the_richer_is_read_unless_columns_names_the_other():
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_columns_name_what_has_another_name(suffix):
     record = {"Question": "q", "answer": "a", "prompt": "q"}
-    assert read(record, suffix=suffix, prompt="question", completion="answer") == [("q", "a")]
+    assert read(record, suffix=suffix, prompt="question", completion="answer") == [
+        Completion("q", "a")
+    ]
     record |= {"worse": "b"}
     columns = {"instruction": "Question", "chosen": "answer", "rejected": "worse"}
     assert read(record, suffix=suffix, **columns) == [pair(Q)]
@@ -199,7 +201,7 @@ def test_a_tables_numbers_are_checked_like_any_others():
         ({"messages": [{"speaker": "user"}]}, 'expected "role" or "from"'),
         ({"messages": [turn("narrator", "x")]}, "or tool; found 'narrator'"),
         ({"messages": [Q, turn("assistant", None)]}, "is missing or null"),
-        ({"messages": [turn("user", [{"type": "image_url"}])]}, "only text can be trained on"),
+        ({"messages": [turn("user", [{"type": "audio"}])]}, "only text and pictures can be"),
         ({"messages": [Q, A | {"weight": 0.5}]}, '"weight" must be 0 or 1'),
         ({"messages": [Q | {"tool_calls": [call("f")]}]}, "only an assistant can call tools"),
         ({"messages": [A | {"function_call": {"name": "f", "arguments": "{x"}}]}, "must hold JSON"),
@@ -345,7 +347,7 @@ def test_a_formatted_prompt_is_taken_as_it_is(prompt, start):
     good, bad = Completion(prompt, f"{start}a"), Completion(prompt, f"{start}b")
     assert read(
         {"prompt": prompt, "chosen": good.completion, "rejected": bad.completion},
-        {"prompt": prompt, "chosen": "".join(good), "rejected": "".join(bad)},
+        {"prompt": prompt, "chosen": "".join(good[:2]), "rejected": "".join(bad[:2])},
         {"instruction": prompt, "output": good.completion},
     ) == [Preference(good, bad), Preference(good, bad), good]
 
@@ -376,7 +378,9 @@ def test_a_prompt_that_only_quotes_a_marker_is_a_users_turn(prompt):
 )
 def test_json_in_a_cell_beside_a_prompt_of_text_stays_text(answer):
     said = turn("assistant", answer)
-    assert read({"prompt": answer, "completion": answer}, suffix="csv") == [(answer, answer)]
+    assert read({"prompt": answer, "completion": answer}, suffix="csv") == [
+        Completion(answer, answer)
+    ]
     assert read({"instruction": "q", "output": answer}, suffix="csv") == [chat(Q, said)]
     assert read({"prompt": "q", "chosen": answer, "rejected": answer}, suffix="csv") == [
         Preference(chat(Q, said), chat(Q, said))
@@ -384,7 +388,9 @@ def test_json_in_a_cell_beside_a_prompt_of_text_stays_text(answer):
 
 
 def test_an_answer_that_is_a_whole_chat_stays_text():
-    assert read({"prompt": "q", "completion": [Q, A]}, suffix="csv") == [("q", json.dumps([Q, A]))]
+    assert read({"prompt": "q", "completion": [Q, A]}, suffix="csv") == [
+        Completion("q", json.dumps([Q, A]))
+    ]
 
 
 @pytest.mark.parametrize("number", ["4", "0", "4.50", "1e3", "-0.0", "true"])
@@ -395,7 +401,10 @@ def test_a_number_is_read_as_the_file_spells_it(number):
         {"messages": [Q, turn("assistant", "N")]},
     )
     path.write_text(path.read_text().replace('"N"', number))
-    assert read_file(path)[0] == [("q", number), *[chat(Q, turn("assistant", number))] * 2]
+    assert read_file(path)[0] == [
+        Completion("q", number),
+        *[chat(Q, turn("assistant", number))] * 2,
+    ]
 
 
 def test_nan_is_absent():
