@@ -21,6 +21,7 @@ from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.failures import explain_failures
 from jaxtrain.data.given_records import Records
 from jaxtrain.data.hf_datasets import first_row, is_dataset, is_iterable
+from jaxtrain.data.hf_pictures import undecoded
 from jaxtrain.data.prompts.corpus import PromptCorpus
 from jaxtrain.data.resuming import (
     Given,
@@ -92,7 +93,7 @@ def is_text(config: Config, source: object) -> bool:
     if not is_dataset(source):
         return isinstance(source, Records)
     with explain_failures("reading the data set"):
-        return is_text_row(config, first_row(source))
+        return is_text_row(config, first_row(undecoded(source) if config.is_decoder else source))
 
 
 def is_text_row(config: Config, row: Json) -> bool:
