@@ -12,6 +12,7 @@ from jaxtrain.checkpoint.shards import named
 from jaxtrain.config import Config
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import PyTree, Shape
+from jaxtrain.optim.averaging import BaseAveragingConfig
 from jaxtrain.parallel.sub_meshes import placed, shaped_as
 
 log = logging.getLogger(__name__)
@@ -19,9 +20,9 @@ log = logging.getLogger(__name__)
 Read = Callable[[dict[str, PyTree]], dict[str, PyTree]]
 
 
-def check_average(config: Config, before: Config, step: int) -> None:
+def check_average(config: Config, before: BaseAveragingConfig | None, step: int) -> None:
     """Refuses new `averaging` settings that do not start a new average after `step`."""
-    if config.averaging and config.averaging != before.averaging and config.averaging.start <= step:
+    if config.averaging and config.averaging != before and config.averaging.start <= step:
         raise UserError(
             f"the checkpoint of step {step} has no average with these settings; set "
             f"averaging.start={step + 1} or later, or leave the averaging section as it was"

@@ -18,6 +18,7 @@ from jaxtrain.run.adapting import check_average
 from jaxtrain.run.changes import DATA_ORDER_KEYS, alters_state, changes
 from jaxtrain.run.find_checkpoint import StoredStep, find_step
 from jaxtrain.run.run_dir import Record, RunFolder
+from jaxtrain.run.stages import is_free_in_stage, is_new_stage
 from jaxtrain.run.vocab_checks import check_tokenizer
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,8 @@ class Branch:
     record: Record
     """The other run's record."""
     has_new_data: bool
+    is_new_stage: bool = False
+    """Whether other weights are trained, so that only the weights and the step carry over."""
 
     def copy_assets(self, folder: RunFolder) -> None:
         run = self.source.run
@@ -63,9 +66,11 @@ def open_branch(
     name, source, record = origin.name, origin.source, origin.record
     if not source:
         raise UserError(f"run.start_from={name} is neither a run folder nor one of its checkpoints")
-    changed = changes(record, config, asked)
+    changed, before = changes(record, config, asked), validate(record["config"])
+    is_stage = is_new_stage(config, before)
     for change in changed:
-        if alters_state(change, config):
+        is_free = is_stage and is_free_in_stage(change, config, before)
+        if alters_state(change, config) and not is_free:
             key, theirs, ours, _ = change
             raise UserError(
                 f"run.start_from={name} has {key}={theirs}, and this run has {key}={ours}; make "
@@ -73,7 +78,10 @@ def open_branch(
             )
     check_tokenizer(config.data, Repository(str(source.run.assets)))
     progress = together(lambda: source.checkpoint.label.progress)
-    check_average(config, validate(record["config"]), progress.step)
+    check_average(config, None if is_stage else before.averaging, progress.step)
+    if is_stage:
+        log.info("Other weights are trained than in %s, so the optimizer starts anew", name)
+        return Branch(source, progress._replace(examples=0), [], record, True, is_new_stage=True)
     is_new = record["data"] not in data_digests
     if not is_new and not any(change.key.startswith(DATA_ORDER_KEYS) for change in changed):
         past = list(record["rollbacks"])

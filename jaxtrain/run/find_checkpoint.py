@@ -39,23 +39,24 @@ class StoredStep:
         return changing, read_constants(self.store, constants)
 
     @cached_property
-    def weights(self) -> dict[str, tuple[str, ShardGrid]]:
-        """Each stored weight's field of the state, and its grid or, if packed, that of a part."""
-        grids = dict(self.checkpoint.grids)
-        if (constants := self.store.path / CONSTANTS).exists():
-            grids |= Checkpoint.at(constants).grids
-        found = ((*name.split("/")[:2], grid) for name, grid in grids.items() if "/" in name)
-        return {path: (field, grid) for field, path, grid in found if field in _WEIGHTS}
+    def grids(self) -> dict[str, ShardGrid]:
+        """The step's arrays and those that all steps share, by name."""
+        constants = self.store.path / CONSTANTS
+        return self.checkpoint.grids | (
+            Checkpoint.at(constants).grids if constants.exists() else {}
+        )
+
+    def fields(self) -> dict[str, str]:
+        """The field of the state that each weight is stored in. All processes call it."""
+        names = (name.split("/") for name in together(lambda: self.grids))
+        return {name[1]: name[0] for name in names if name[0] in _WEIGHTS}
 
     def read_weights(self, shapes: TrainState, is_averaged: bool = False) -> Params:
         """The weights of `shapes`, whether or not the run trained the same ones."""
-        stored, wanted = (
-            together(lambda: self.weights),
-            {name: dict[str, PyTree]() for name in _WEIGHTS},
-        )
+        stored, wanted = self.fields(), {name: dict[str, PyTree]() for name in _WEIGHTS}
         for own in _WEIGHTS:
             for path, like in getattr(shapes, own).items():
-                wanted[stored[path][0] if path in stored else own][path] = like
+                wanted[stored.get(path, own)][path] = like
         frozen = {"frozen": wanted.pop("frozen")}
         if is_averaged:
             wanted["average"] = wanted.pop("params")

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -46,6 +47,7 @@ from jaxtrain.run.run import Run
 from jaxtrain.run.run_dir import Record, RunFolder
 from jaxtrain.run.samples import check_sample
 from jaxtrain.run.sources import Streamed, open_data
+from jaxtrain.run.stages import check_new_parts
 from jaxtrain.run.start import Start
 from jaxtrain.run.tasks.harness import check_extra
 from jaxtrain.run.teacher import with_teacher
@@ -117,6 +119,8 @@ def open_run_as(config: Config, data: object, eval_data: object, is_guest: bool)
         if stream:
             stack.callback(stream.close)
         config = hosts.together(lambda: with_token_rows(config, corpus, *records))
+        if not earlier:
+            hosts.together(partial(check_new_parts, config, records[1]))
         check_mix(config, corpus)
         config = with_teacher(config, corpus.tokenizer, *records)
         sample, seq_len = config.sample, config.data.seq_len

@@ -9,14 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxtrain.checkpoint.manager import Checkpoints
 from jaxtrain.checkpoint.part import Progress
 from jaxtrain.config import Config
+from jaxtrain.config.load import validate
+from jaxtrain.core.activity import RESTORING, activity
 from jaxtrain.core.batch import Batch
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import explain_os_errors, write_atomically
+from jaxtrain.core.patterns import TEXT, part_of
 from jaxtrain.core.user_code import Factory, call, describe
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.prompts.corpus import PromptCorpus
@@ -28,8 +32,10 @@ from jaxtrain.monitor.metrics import TASK_PREFIX, MetricsFile, Row, iter_rows
 from jaxtrain.monitor.mirrors import Mirrors
 from jaxtrain.monitor.peak import peak_tflops
 from jaxtrain.parallel.hosts import from_primary, is_primary, together
+from jaxtrain.parallel.offload import from_shards
 from jaxtrain.run.assets import load_pretrained, write_assets
 from jaxtrain.run.batches import held_out_batches, training_batches
+from jaxtrain.run.branch import Branch
 from jaxtrain.run.corruption import corruption_checks
 from jaxtrain.run.describing import describe_run
 from jaxtrain.run.history import History
@@ -46,6 +52,7 @@ from jaxtrain.run.rollback import Rollback
 from jaxtrain.run.run_dir import RunFolder
 from jaxtrain.run.samples import RunWriter, WriteSamples, as_text
 from jaxtrain.run.sources import abstract_batch
+from jaxtrain.run.stages import carried_weights, gains_tower, note_stage
 from jaxtrain.run.start import Start
 from jaxtrain.run.tasks.hook import ScoreTasks
 from jaxtrain.run.tasks.scoring import Tasks
@@ -55,7 +62,7 @@ from jaxtrain.training.hooks import Evaluate, Log, Periodic, Profile, TrialEvalu
 from jaxtrain.training.loop import Hook
 from jaxtrain.training.rl.deferred import Deferred, MakeBatches
 from jaxtrain.training.saving import Save, Signals
-from jaxtrain.training.state import TrainState
+from jaxtrain.training.state import Params, TrainState
 from jaxtrain.training.step import Step
 from jaxtrain.training.stragglers import Stragglers
 
@@ -126,6 +133,8 @@ class Run:
         together(step.reserve)
         if config.memory.stream != "none":
             from_primary(lambda: check_room(config, self._checkpoints, step, self.progress))
+        if (branch := self._start.branch) and branch.is_new_stage:
+            return self._next_stage(step, branch)
         if self.progress.step:
             return self._start.restore(step, is_finished=not self._examples)
         state = self._first_state(step)
@@ -292,10 +301,30 @@ class Run:
         return [*checks, divergence, save]
 
     def _first_state(self, step: Step) -> TrainState:
+        return step.init(self._pretrained(step), load_teacher(self.config, step.shapes.teacher))
+
+    def _next_stage(self, step: Step, branch: Branch) -> TrainState:
+        """A first state, but with the other run's weights and step."""
+        config, source, before = self.config, branch.source, validate(branch.record["config"])
+        log.info("Starting from the weights of step %d of %s", source.step, source.run.path)
+        if gains_tower(config, before):
+            weights = {k: w for k, w in self._pretrained(step).items() if part_of(k) != TEXT}
+        else:
+            weights, copy = {}, partial(branch.copy_assets, self._folder)
+            from_primary(lambda: self._history.replace_assets(copy))
+        note_stage(self._folder, source)
+        with activity.doing(RESTORING):
+            weights |= carried_weights(source, config, before, step.shapes)
+        state = step.init(weights, load_teacher(config, step.shapes.teacher))
+        taken = np.array(self.progress.step, np.int32)
+        return state._replace(step=from_shards(step.shapes.step, taken.__getitem__))
+
+    def _pretrained(self, step: Step) -> Params:
+        """Loads any published weights, and fills the run's `assets/`."""
         weights, source = load_pretrained(self.config, step.shapes.weights)
         write = partial(write_assets, self._folder, self.config, self._corpus, source)
         from_primary(lambda: self._history.replace_assets(write))
-        return step.init(weights, load_teacher(self.config, step.shapes.teacher))
+        return weights
 
     def _keep_plan(self, step: Step) -> None:
         """Saves the pipeline's schedule for the report. A finished run keeps the one it had."""

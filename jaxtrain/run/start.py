@@ -72,7 +72,7 @@ class Start:
             if self.branch.source.run.read_origin():
                 folder.check_free(folder.origin)
         elif self.is_resumed:
-            check_average(config, validate(record["config"]), self.progress.step)
+            check_average(config, validate(record["config"]).averaging, self.progress.step)
             history.keep_if_finished(self.progress, corpus.epoch_size)
         elif config.pretrained:
             folder.check_free(folder.origin)
