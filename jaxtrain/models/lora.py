@@ -121,8 +121,8 @@ class LoraConfig(Section):
                 if self.dora:  # See `first_magnitudes`.
                     size, axis = (len(a), None) if is_lookup else (outputs, names[-1])
                     adapter.magnitude = weight(jnp.ones(size), gathered_axis(axis))
+                adapter.dropout = 0.0 if path in tables else self.dropout
                 if path not in tables and (scope is Scope.PLAIN or part_of(path) == TEXT):
-                    adapter.dropout = self.dropout
                     self._check_options(path, layers)
                 layers[path].adapter = adapter
                 flax_lora.use_adapter(layers[path])

@@ -1,7 +1,9 @@
 """The tensors of a PEFT adapter, matched to its config and to the weights of its base model."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,14 +12,17 @@ from flax import nnx
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.hub import Repository
+from jaxtrain.core.patterns import TEXT, Scope, part_of
 from jaxtrain.models.families.base import Family
 from jaxtrain.models.hf.classifier import SCORE_TENSOR
 from jaxtrain.models.hf.files import FLOATS, Stored, tensors_in
 from jaxtrain.models.hf.multimodal import OTHER_PARTS, nested_name, prefix_among
 from jaxtrain.models.hf.tensor import Tensor
-from jaxtrain.models.layers.weights import named_weights
-from jaxtrain.models.lora import LOOKUPS
+from jaxtrain.models.hf.towers import module_name
+from jaxtrain.models.layers.weights import is_idle, named_weights
+from jaxtrain.models.lora import LOOKUPS, PATCHES
 from jaxtrain.models.peft.config import CONFIG, WEIGHTS, PeftConfig
+from jaxtrain.models.peft.towers import Spellings, is_never_run, sees_pictures
 from jaxtrain.models.precision_config import linear_layers
 
 PREFIX = "base_model.model."
@@ -36,6 +41,12 @@ def factor_names(layer: str) -> tuple[str, str]:
     return "lora_A.weight", "lora_B.weight"
 
 
+def peft_shapes(inputs: Sequence[int], outputs: int, rank: int) -> tuple[tuple[int, ...], ...]:
+    """The shapes of A, B and DoRA's magnitudes. A convolution has several axes of `inputs`."""
+    ones = (1,) * (len(inputs) - 1)
+    return (rank, *inputs), (outputs, rank, *ones), (1, outputs, *ones) if ones else (outputs,)
+
+
 def layer_of(weight: str) -> str:
     return weight.rpartition(".")[0]
 
@@ -52,12 +63,13 @@ class Target(NamedTuple):
 
     def weights(self) -> dict[str, np.ndarray]:
         """Our adapters' weights, without a table's padding. Fused layers each get a copy of A."""
-        a, b = (each.read().astype(np.float32).T for each in (self.a, self.b))
+        # Those of a patch embedding are convolutions.
+        a, b = (x.read().astype(np.float32).reshape(x.shape[0], -1).T for x in (self.a, self.b))
         a, b = (b.T, a.T) if layer_of(self.tensor.parts[0]) in LOOKUPS else (a, b)
-        split = replace(self.tensor, is_transposed=False).split
+        split = partial(Tensor.split, replace(self.tensor, is_transposed=False))
         found = {"a": dict.fromkeys(self.tensor.parts, a), "b": split(b)}
         if self.magnitude:
-            found["magnitude"] = split(self.magnitude.read().astype(np.float32))
+            found["magnitude"] = split(self.magnitude.read().astype(np.float32).ravel())
         return {f"{layer_of(k)}.adapter.{x}": v for x in found for k, v in found[x].items()}
 
 
@@ -84,10 +96,8 @@ class PeftAdapter:
         self._check_labels()
         self._shared: list[Stored] = []
         names = [key.removeprefix(PREFIX) for key in self._stored]
-        others = filter(OTHER_PARTS.fullmatch, names)
-        self._others = [
-            self._stored.pop(PREFIX + name) for name in others if PREFIX + name in self._stored
-        ]
+        self._others, self._spellings = self._set_aside(names)
+        self.scope = Scope.TOWER if base.vision else Scope.PLAIN
         self._prefix = prefix_among(names)
         # A model's own code, which older adapters were trained with, has the files' names.
         self._is_renamed = all(base.hf.module_name(name) == name for name in names)
@@ -97,11 +107,16 @@ class PeftAdapter:
         self._tables = tuple(map(self._nested, tables))
         self._pair = tuple(f"{modules[table]}.weight" for table in ("embedding", "output"))
         self.vocab_size = self._vocab_size()
-        tensors, self.layers = _structure(base, self.vocab_size)
+        tensors, self.layers, idle = _structure(base, self.vocab_size)
+        tensors = [x for x in tensors if not sees_pictures(x) or self._spellings.of(x.name)]
         for tensor in sorted(tensors, key=lambda each: each.name != self._pair[0]):
             if not tensor.parts[0].startswith("mtp."):  # transformers has no such modules.
                 self._match(tensor)
         self._check(tensors)
+        self.layers = [layer for layer in self.layers if layer not in idle]
+        self.targets = {
+            k: x for k, x in self.targets.items() if layer_of(x.tensor.parts[0]) not in idle
+        }
 
     @property
     def is_tied(self) -> bool:
@@ -118,6 +133,11 @@ class PeftAdapter:
             [each.get(name) for name in self._pair] for each in (self.replaced, self.rows)
         )
         return rows[0] == rows[1] and _is_same(*tables)  # type: ignore[arg-type]
+
+    @property
+    def changes_pictures(self) -> bool:
+        """Whether it adapts or replaces any of the tower or the projector."""
+        return any(map(self._spellings.of, [*self.targets, *self.replaced]))
 
     def _list(self) -> dict[str, Stored]:
         if not (path := self.folder.find(WEIGHTS)):
@@ -138,14 +158,23 @@ class PeftAdapter:
                 "model has one; name an adapter that was trained with num_labels=1"
             )
 
+    def _set_aside(self, names: list[str]) -> tuple[list[Stored], Spellings]:
+        """Takes out the tensors of parts that are not loaded, and of an unchanged tower."""
+        others = [k for k in filter(OTHER_PARTS.fullmatch, names) if PREFIX + k in self._stored]
+        for name in filter(is_never_run, others):
+            del self._stored[PREFIX + name]
+        others = [name for name in others if not is_never_run(name)]
+        own = [*filter(Spellings(others).of, others)] if self._base.vision else []
+        own = own if _changing(self._stored[PREFIX + name] for name in own) else []
+        return [self._stored.pop(PREFIX + k) for k in others if k not in own], Spellings(own)
+
     def other_part(self) -> str | None:
-        """A tensor that changes a vision tower or the like. Text alone leaves its B at 0."""
-        changing = (each for each in self._others if ".lora_A." not in each.name)
-        return next((each.name for each in changing if each.read().any()), None)
+        """A tensor that changes a part that is not loaded, such as an audio tower."""
+        return _changing(self._others)
 
     def _nested(self, name: str) -> str:
-        """The name that a part of the text model has in the adapter."""
-        return nested_name(
+        """The name that a part of the model has in the adapter."""
+        return self._spellings.of(name) or nested_name(
             self._base.hf.module_name(name) if self._is_renamed else name, self._prefix
         )
 
@@ -167,7 +196,7 @@ class PeftAdapter:
         (module, _, leaf), layer = name.rpartition("."), layer_of(tensor.parts[0])
         follows = is_head and self._base.tie_embeddings and config.ensure_weight_tying
         is_layer = layer in self.layers and not tensor.is_stack
-        is_target = is_layer and config.targets(module, "." in layer)
+        is_target = is_layer and config.targets(module, "." in layer and layer != PATCHES)
         if follows and self._pair[0] in self.targets:
             is_target = f"{PREFIX}{module}.lora_A.weight" in self._stored
         if is_target and leaf == "weight":
@@ -186,12 +215,11 @@ class PeftAdapter:
     def _target(self, tensor: Tensor, module: str) -> Target:
         layer, rank = layer_of(tensor.parts[0]), self.config.rank(module)
         is_flipped = tensor.is_transposed or layer == "output"
-        inputs, outputs = tensor.shape[::-1] if is_flipped else tensor.shape
+        outputs, *inputs = tensor.shape if is_flipped else tensor.shape[::-1]
         names = (f"{module}.{name}" for name in factor_names(layer))
-        a, b = map(self._take, names, ((rank, inputs), (outputs, rank)))
-        magnitude = (
-            self._take(f"{module}.{MAGNITUDE}", (outputs,)) if self.config.use_dora else None
-        )
+        *factors, lengths = peft_shapes(inputs, outputs, rank)
+        a, b = map(self._take, names, factors)
+        magnitude = self._take(f"{module}.{MAGNITUDE}", lengths) if self.config.use_dora else None
         return Target(tensor, rank, self.config.alpha(module), a, b, magnitude)
 
     def _replace(self, tensor: Tensor, name: str, is_saved: bool) -> None:
@@ -261,12 +289,19 @@ class PeftAdapter:
             raise UserError(f"{name} {self._faults[0]}; {advice}")
 
 
-def _structure(base: Family, vocab_size: int) -> tuple[list[Tensor], list[str]]:
-    """The tensors of the model when it is untied, and the layers that can have an adapter."""
+def _structure(base: Family, vocab_size: int) -> tuple[list[Tensor], list[str], set[str]]:
+    """The untied model's tensors, the layers that can have an adapter, and the tower's idle."""
     config = base.model_copy(update={"vocab_size": vocab_size, "tie_embeddings": False})
     model = jax.eval_shape(lambda: config.build(nnx.Rngs(0)))
-    layers = [*linear_layers(model), *LOOKUPS, "output"]
-    return config.hf.tensors(config, named_weights(model)), layers
+    weights, layers = named_weights(model), [*linear_layers(model), *LOOKUPS, "output"]
+    idle = {layer_of(k) for k, each in weights.items() if is_idle(each) and part_of(k) != TEXT}
+    tensors = config.hf.tensors(config, weights)
+    return [replace(each, name=module_name(each.name)) for each in tensors], layers, idle
+
+
+def _changing(tensors: Iterable[Stored]) -> str | None:
+    """The first of a part's tensors that changes it. Training on text alone leaves its B at 0."""
+    return next((x.name for x in tensors if ".lora_A." not in x.name and x.read().any()), None)
 
 
 def _is_same(first: Stored | None, second: Stored | None) -> bool:

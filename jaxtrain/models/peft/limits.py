@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from jaxtrain.core.patterns import PROJECTOR, part_of
 from jaxtrain.core.types import PyTree
 from jaxtrain.models.families.base import Family
 from jaxtrain.models.hf.multimodal import TEXT_ONLY
@@ -10,13 +11,21 @@ from jaxtrain.models.lora import is_adapter
 from jaxtrain.models.peft.adapter import layer_of
 
 MERGE = "export it merged, without --adapter"
+STAGED = "trained_by"
+"""In the record of a run's first weights: an earlier stage, which has changed them."""
 
 
 def why_no_adapter(
     model: Family, weights: dict[str, PyTree], trained: Collection[str]
 ) -> str | None:
     """What PEFT cannot hold of the `trained` weights and what to do instead, or None."""
-    if whole := [name for name in trained if not is_adapter(name) and name != SCORE]:
+    if model.vision and model.vision.pretrained:
+        return f"{model.pretrained} lacks the tower of model.vision.pretrained; {MERGE}"
+    whole = [name for name in trained if not is_adapter(name) and name != SCORE]
+    # PEFT saves a module whole, or adapts it.
+    if model.vision and not any(is_adapter(k) and part_of(k) == PROJECTOR for k in weights):
+        whole = [name for name in whole if part_of(name) != PROJECTOR]
+    if whole:
         return f"{whole[0]} is trained too, which an adapter cannot hold; {MERGE}"
     if any(".experts." in name for name in trained):
         return (
@@ -32,7 +41,12 @@ def why_no_adapter(
         {k.partition(".adapter.")[0] for k in trained},
         model.hf.tensors(model, weights),
     )
-    theirs = (each.name for each in tensors if adapted & {*map(layer_of, each.parts)})
+    theirs = [each.name for each in tensors if adapted & {*map(layer_of, each.parts)}]
+    if any(name.endswith(".mm_input_projection_weight") for name in theirs):
+        return (
+            f"PEFT cannot adapt Gemma's projector, which is no module; {MERGE}, or train it in "
+            "full with lora.also_train=projector"
+        )
     if any(name.endswith(".mixer.out_proj.weight") for name in theirs):
         return (
             f"PEFT cannot adapt Mamba's output projection; {MERGE}, or train with "

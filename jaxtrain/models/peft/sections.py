@@ -7,7 +7,7 @@ from jaxtrain.core.hub import Repository
 from jaxtrain.core.patterns import by_layer, select
 from jaxtrain.core.types import Json
 from jaxtrain.models.hf.files import INDEX, SINGLE
-from jaxtrain.models.lora import LOOKUPS, LoraConfig, by_path
+from jaxtrain.models.lora import LOOKUPS, PATCHES, LoraConfig, by_path
 from jaxtrain.models.peft.adapter import PeftAdapter, layer_of
 from jaxtrain.models.peft.config import CONFIG, PeftConfig
 from jaxtrain.models.pretrained import read_config
@@ -88,11 +88,11 @@ def lora_section(adapter: PeftAdapter, given: LoraConfig, model: Json) -> Json:
 
     def agrees(key: str, value: Json) -> bool:
         if key == "targets":
-            left_out = tied | ({*LOOKUPS} - {*value})
+            left_out = tied | ({*LOOKUPS, PATCHES} - {*value})
             layers = [layer for layer in adapter.layers if layer not in left_out]
-            return select(value, layers, "lora.targets") == targets.keys()
+            return select(value, layers, "lora.targets", adapter.scope) == targets.keys()
         if key in ("ranks", "alphas"):
-            return by_path(value, targets, f"lora.{key}") == (fixed[key] or {})
+            return by_path(value, targets, f"lora.{key}", adapter.scope) == (fixed[key] or {})
         return bool(value == fixed[key])
 
     asked = given.model_dump(exclude_unset=True)

@@ -13,6 +13,7 @@ from jaxtrain.models.families.base import Family
 from jaxtrain.models.hf.classifier import SCORE_TENSOR
 from jaxtrain.models.hf.quantisation import Source
 from jaxtrain.models.hf.tensor import Tensor
+from jaxtrain.models.hf.towers import module_name
 from jaxtrain.models.lora import LoraConfig, is_adapter
 from jaxtrain.models.new_tokens import Pieces
 from jaxtrain.models.peft.adapter import PeftAdapter
@@ -52,10 +53,15 @@ class AdaptedWeights(PretrainedWeights):
                 f"{name} adapts the embedding or the head, and has no values for the rows of "
                 "data.new_tokens; merge it with jaxtrain export, and start from that"
             )
+        if model.vision and model.vision.pretrained and adapter.changes_pictures:
+            raise UserError(
+                f"{name} adapts the tower or the projector of {model.pretrained}, which "
+                "model.vision.pretrained replaces; merge it with jaxtrain export first"
+            )
         super().__init__(model, shapes, tokens)
         if self.packaging.wrapper and (other := adapter.other_part()):
             raise UserError(
-                f"{name} has {other}, which adapts more than the text model; merge it with PEFT "
+                f"{name} has {other}, which adapts a part that is not loaded; merge it with PEFT "
                 "first, or take the text model alone with model.ignore=vision_config"
             )
         self.dtype, self.replaced = "float32", sorted(adapter.replaced)
@@ -98,4 +104,5 @@ class AdaptedWeights(PretrainedWeights):
         return SCORE_TENSOR in self._adapter.replaced or super()._has_score_head
 
     def _checked(self, tensor: Tensor, name: str, source: Source | None) -> Source:
-        return self._adapter.replaced.get(name) or super()._checked(tensor, name, source)
+        own = self._adapter.replaced.get(module_name(name))
+        return own or super()._checked(tensor, name, source)
