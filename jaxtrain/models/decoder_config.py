@@ -115,6 +115,11 @@ class DecoderConfig(Section):
         self.fill(mlp_dim=self.default_mlp_dim())
         check_divisor("model.kv_heads", self.kv_heads, "model.heads", self.heads)
         self.check_ropes()
+        if self.vision and (count := len(self.vision.deepstack_layers)) > self.layers:
+            raise ValueError(
+                f"model.vision.deepstack_layers has {count} layers, each of which is added after "
+                f"one of model.layers={self.layers}; list fewer, or raise model.layers"
+            )
         if self.score_padding is not None and not self.head:
             raise ValueError("model.score_padding is for model.head=score; set that, or null")
         return self
@@ -222,7 +227,8 @@ class DecoderConfig(Section):
     ) -> list[Call]:
         """Each device's calls of the attention kernel, for a microbatch of `batch` sequences.
 
-        `patches` is the room for pictures in a sequence, if the data has any.
+        `patches` is the room for pictures in a sequence, if the data has any. A tower's call
+        comes last, and is the only one that is not causal.
         """
         devices, ahead = shards("sequence"), bool(patches) and self.has_two_way_pictures
         sizes = (batch // shards("rows"), seq_len // devices, seq_len // devices)
@@ -236,7 +242,10 @@ class DecoderConfig(Section):
                 local, window=layer.window, soft_cap=layer.soft_cap, has_sinks=layer.has_sinks
             )
 
-        return [*dict.fromkeys(map(call, self.attention_layers(seq_len)))]
+        calls = [*dict.fromkeys(map(call, self.attention_layers(seq_len)))]
+        if self.vision and patches:
+            calls += self.vision.attention_calls(batch, patches, dtype)
+        return calls
 
     def _local_heads(self, kv_heads: int) -> tuple[int, int]:
         """The query and KV heads on one tensor-parallel device."""

@@ -33,8 +33,10 @@ def has_choice(config: Config) -> bool:
         return False
     model, keys = config.decoder, dict(config.model)
     hidden = max(model.mlp_dim or 0, keys.get("top_k", 0) * keys.get("expert_dim", 0))
-    saved = model.layers * (8 * model.dim + 3 * hidden)
-    return 4 * saved * train.sequences * config.data.seq_len > _SMALL_BYTES
+    saved = model.layers * (8 * model.dim + 3 * hidden) * config.data.seq_len
+    if vision := model.vision:
+        saved += vision.depth * (8 * vision.dim + 2 * vision.mlp_dim) * (config.data.patches or 0)
+    return 4 * saved * train.sequences > _SMALL_BYTES
 
 
 def choose(

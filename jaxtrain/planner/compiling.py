@@ -9,9 +9,9 @@ from jax.stages import CompilerOptions
 
 from jaxtrain.config import Config
 from jaxtrain.config.build import build_abstract_state, build_step
-from jaxtrain.config.rl_batches import abstract_rollouts
 from jaxtrain.config.sampler import rollout_engine
-from jaxtrain.core.batch import Batch, TextBatch
+from jaxtrain.config.text_batches import abstract_text
+from jaxtrain.core.batch import Batch
 from jaxtrain.core.types import Shape
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.mtp import without_mtp
@@ -35,10 +35,7 @@ def compile_config(
     # A sharding loses its memory kind on compile-only devices, and keeps it on an abstract mesh.
     of_state: Any = mesh.abstract_mesh if config.memory.offload_optimizer else mesh
     step = build_step(config, of_state, **parts)
-    size, length = config.train.sequences, config.data.seq_len
-    batch = batch or (
-        abstract_rollouts(config, size) if config.grpo else TextBatch.abstract(size, length)
-    )
+    batch = batch or abstract_text(config, config.train.sequences)
     sharding = step.batch_sharding.update(mesh=mesh)
     return compile_step(step, jax.tree.map(lambda x: x.update(sharding=sharding), batch), options)
 

@@ -17,6 +17,7 @@ from jaxtrain.planner.memory import (
 )
 from jaxtrain.planner.sampling import Sampling
 from jaxtrain.planner.speed import Seconds, Speed, total
+from jaxtrain.planner.tower import saved_by_tower
 from jaxtrain.planner.workload import Workload
 from jaxtrain.training.pipeline.config import PipelineConfig
 from jaxtrain.training.pipeline.plan import build_schedule, check_pipeline, split_stages
@@ -89,7 +90,7 @@ class Estimator:
         layers, waiting = work.layers / ranks, min(ranks, choice.microbatches)
         if choice.schedule == "interleaved":
             waiting = min(choice.microbatches, ranks + (ranks - 1) // own)
-        held = layers * waiting * saved_bytes(work, choice)
+        held = waiting * (layers * saved_bytes(work, choice) + saved_by_tower(work, choice))
         return Rank(layers, held, is_last=ranks == 1 or choice.schedule == "zbv")
 
     def approximate_time(self, choice: Choice) -> dict[str, float]:
@@ -120,7 +121,8 @@ class Estimator:
 
         saved = saved_bytes(work, choice)
         growth = deferred_bytes(work, choice) - saved
-        first, last = (Cost(*total(part), 0) for part in parts[::2])
+        first = Cost(*total(parts[0]), saved_by_tower(work, choice))
+        last = Cost(*total(parts[2]), 0)
         each = Cost(*total(parts[1]), saved, growth)
         costs = [summed([each] * len(stage)) for stage in layers]
         costs[0] = summed([costs[0], first])

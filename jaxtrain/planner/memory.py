@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jaxtrain.planner.choice import Choice
 from jaxtrain.planner.stored_scores import stored_score_bytes
+from jaxtrain.planner.tower import in_tower, saved_by_tower
 from jaxtrain.planner.workload import Share, Workload
 from jaxtrain.training.config import CHUNK_TOKENS
 from kernels_pallas.cross_entropy.mosaic import chunk_tokens
@@ -131,6 +132,10 @@ def device_bytes(work: Workload, choice: Choice, rank: Rank, domains: int) -> By
         ]
         if not work.config.train.scan:
             phases.append(phase(sums + late, gathered, held / rank.layers, backward))
+    if work.vision and rank.is_first:  # Its backward pass comes last, when the others' are done.
+        waiting = held if choice.is_pipelined else min(held, saved_by_tower(work, choice))
+        cast, done = (cast, sums) if choice.is_pipelined else (0.0, sums + late)
+        phases.append(phase(done, cast, waiting, in_tower(work, choice)))
     if teacher := work.teacher:  # It runs first, a layer at a time.
         copies = teacher.width * teacher.share("layer", grid).whole_matrices
         stacked = teacher.layers * teacher.share("layer", grid).cast * work.config.train.scan

@@ -10,6 +10,7 @@ from jaxtrain.config import Config
 from jaxtrain.config.schema import amend
 from jaxtrain.planner.choice import Choice, Grid
 from jaxtrain.planner.memory import Rank, host_bytes, saved_bytes
+from jaxtrain.planner.tower import saved_by_tower
 from jaxtrain.planner.workload import Workload
 
 _XLA_DEFAULT_GIB = 64
@@ -37,7 +38,10 @@ def offloaded_bytes(config: Config, processes: int) -> float:
     if not (memory.offload_optimizer or memory.offload_activations or memory.stream == "host"):
         return 0
     vocab_size = config.decoder.vocab_size or _LARGE_VOCABULARY
-    work = Workload(amend(config, model={"vocab_size": vocab_size}))
+    config = amend(config, model={"vocab_size": vocab_size})
+    if (vision := config.decoder.vision) and config.data.patches is None:  # All may be pictures.
+        config = amend(config, data={"patches": vision.merge**2 * config.data.seq_len})
+    work = Workload(config)
     # The whole run on one device, whose state and activations the processes then share out.
     whole = Choice(Grid(), remat=train.remat_policy, offload_optimizer=memory.offload_optimizer)
     state = host_bytes(work, whole, Rank(work.layers, held=0))
@@ -45,7 +49,8 @@ def offloaded_bytes(config: Config, processes: int) -> float:
         if memory.stream == "host":
             share = work.share(part, Grid())
             state += count * (share.stored + share.moments + 4 * share.trained)
-    activations = work.layers * saved_bytes(work, whole) if memory.offload_activations else 0
+    saved = work.layers * saved_bytes(work, whole) + saved_by_tower(work, whole)
+    activations = saved if memory.offload_activations else 0
     if memory.stream == "none" and not config.is_pipelined(config.mesh.pipeline):
         activations /= train.microbatch_count
     if config.mesh.data != 1:  # Each of a host's GPUs may then hold a copy of its own.

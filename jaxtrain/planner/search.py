@@ -122,7 +122,7 @@ class Search:
         return found if found.peak <= room and found.host <= on_host else None
 
     def attention(self, grid: Grid, tokens: int, strategy: str) -> str | None:
-        """The least preferred back end that any layer gets, in a microbatch of so many tokens."""
+        """The least preferred back end of the text's layers, in a microbatch of so many tokens."""
         config, model, mesh = self.work.config, self.work.model, self.space.mesh(grid)
         if config.train.attention != "auto":
             return config.train.attention
@@ -132,7 +132,7 @@ class Search:
             calls = model.attention_calls(
                 size, config.data.seq_len, config.train.dtype, strategy, config.data.patches
             )
-            chosen = (resolve_backend("auto", call) for call in calls)
+            chosen = (resolve_backend("auto", call) for call in calls if call.causal)
             return max(chosen, key=[*BACKENDS].index, default=None)
 
     def _is_fused(self, grid: Grid, tokens: int, strategy: str) -> bool:

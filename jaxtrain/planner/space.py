@@ -159,6 +159,8 @@ class Space:
         config, model = self._config, self._work.model
         with jax.sharding.use_abstract_mesh(self.mesh(grid)):
             model.check_mesh()
+            if vision := self._work.vision:
+                vision.check_mesh(model.dim)
             ContextParallel.of_mesh().check(config.data.seq_len)
             if grid.context == 1 or not self._work.attending:
                 return self._options("context_strategy", ["auto"])

@@ -16,6 +16,7 @@ from jaxtrain.planner import hardware
 from jaxtrain.planner.choice import Choice, Grid
 from jaxtrain.planner.hardware import LAUNCH_SECONDS, Hardware
 from jaxtrain.planner.memory import saved_bytes
+from jaxtrain.planner.tower import tower_seconds
 from jaxtrain.planner.workload import Weight, Workload
 
 HIDDEN = 0.8
@@ -87,7 +88,7 @@ class Speed:
         return self._passes(seconds)
 
     def first(self, choice: Choice) -> Seconds:
-        """The embedding's seconds. Its gradient is cleared, filled and accumulated."""
+        """Any tower's seconds, and the embedding's, whose gradient is cleared, filled and added."""
         work, machine, grid = self._work, self.machine, choice.grid
         size = work.tokens(choice) * work.model.dim * work.width
         moving = machine.all_to_all(grid, grid.axes("embed"), size)
@@ -95,6 +96,9 @@ class Speed:
         touched = machine.memory(2 * size)
         gradient = touched + machine.memory(16 * work.share("first", grid).trained)
         seconds = {"elementwise": Passes(touched, 0, gradient), "FSDP": Passes(moving, 0, moving)}
+        if work.vision:
+            forward, backward = tower_seconds(work, work.vision, choice, machine)
+            seconds["tower"] = Passes(forward, 0, backward)
         return self._passes(seconds | self._replicas(work.share("first", grid).trained, choice, 0))
 
     def last(self, choice: Choice) -> Seconds:

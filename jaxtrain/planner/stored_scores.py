@@ -1,5 +1,6 @@
 """The memory of attention's backward pass on Hopper, where it stores the scores' gradient."""
 
+from dataclasses import replace
 from functools import cache
 
 from jaxtrain.models.decoder_config import AttentionShape
@@ -15,11 +16,15 @@ def stored_score_bytes(work: Workload, choice: Choice) -> int:
     rows = work.tokens(choice) * grid.context // length
     sizes = (rows, length, max(work.model.heads // grid.tensor // grid.context, 1))
     layers = set(work.attention) if work.width == 2 else ()
-    return max((_bytes(layer, *sizes, grid.context > 1) for layer in layers), default=0)
+    ahead = bool(work.vision and work.vision.two_way)
+    return max((_bytes(layer, *sizes, grid.context > 1, ahead) for layer in layers), default=0)
 
 
 @cache
-def _bytes(layer: AttentionShape, rows: int, length: int, heads: int, positions: bool) -> int:
+def _bytes(
+    layer: AttentionShape, rows: int, length: int, heads: int, positions: bool, ahead: bool
+) -> int:
     shapes = (rows, length, length, heads, heads, layer.key_dim, layer.value_dim)
     call = Call(*shapes, "bfloat16", True, layer.window, True, positions, soft_cap=layer.soft_cap)
+    call = replace(call, ahead=ahead)
     return stored.size(call) if stored.fits(call) else 0

@@ -12,13 +12,14 @@ from jaxtrain.config import Config
 from jaxtrain.config.build import unsharded_state
 from jaxtrain.config.objective import needs_reference
 from jaxtrain.config.teacher import as_run
+from jaxtrain.config.trained import optimizer_of
 from jaxtrain.core.types import Shape
 from jaxtrain.models.families.moe import MoeFamily
 from jaxtrain.models.families.mtp import MultiToken
 from jaxtrain.models.layers.kv_cache import CacheSpec
 from jaxtrain.models.linear_attention_config import RecurrentConfig
 from jaxtrain.models.precision.quantised import is_packed
-from jaxtrain.optim.groups import build_optimizer
+from jaxtrain.models.towers.work import flops_per_patch
 from jaxtrain.parallel.rules import FSDP_NAMES, Names
 from jaxtrain.planner.choice import Choice, Grid
 from jaxtrain.training.abstract_state import AbstractState
@@ -94,6 +95,17 @@ class Widths(NamedTuple):
     """What LoRA's dropout and DoRA keep for the backward pass, beside those."""
 
 
+class PictureWork(NamedTuple):
+    """What the tower and the projector do for a patch, in a picture of the largest size."""
+
+    keys: int = 0
+    forward: float = 0.0
+    """FLOPs, as are those of `backward`."""
+    backward: float = 0.0
+    passed_blocks: int = 0
+    """The tower's blocks that the backward pass goes through."""
+
+
 def uncovered(config: Config) -> str | None:
     """A setting whose memory the estimate would miss, and what to do about it."""
     if not config.is_decoder:
@@ -131,9 +143,7 @@ class Workload:
         objective = section and POST_TRAINING[name](section)
         self.has_reference = bool(objective and needs_reference(objective))
         self._has_prepass = bool(objective and objective.prepass)
-        abstract = abstract or unsharded_state(
-            config, build_optimizer(config.optimizer), self.has_reference
-        )
+        abstract = abstract or unsharded_state(config, optimizer_of(config), self.has_reference)
         self.teacher = abstract.teacher and _teacher(config, abstract.teacher)
         self._shapes, self._model = abstract.shapes, abstract.model()
         self._sizes: dict[str, float] = self._model.matrix_sizes()
@@ -166,6 +176,9 @@ class Workload:
         """The layers that the head runs for multi-token prediction, each taken as a mean layer."""
         self.beside_stream: int = self._model.width - model.dim
         """The elements for each token that go from block to block beside the residual stream."""
+        self.vision = model.vision if config.data.patches else None
+        """The tower, if it runs. Its weights are among the `first` either way."""
+        self.pictures = self._picture_work()
         self.share, self.widths = cache(self._share), cache(self._widths)
         self.part_costs = cache(self._part_costs)
 
@@ -186,8 +199,10 @@ class Workload:
         """A step's FLOPs for each token, as MFU counts them."""
         sizes, mixing = self._sizes, (self.layers + self.mtp_layers) * self.mixing_flops
         every, trained = sum(sizes.values()), sum(sizes.get(k, 0) for k in self._shapes.params)
-        forward = self.forward_flops * (1 + self.other_passes)
-        return forward + (2 * (every + trained + mixing) if self.has_backward else forward)
+        patches = (self.config.data.patches or 0) / self.config.data.seq_len
+        forward = (self.forward_flops + patches * self.pictures.forward) * (1 + self.other_passes)
+        backward = 2 * (every + trained + mixing) + patches * self.pictures.backward
+        return forward + (backward if self.has_backward else forward)
 
     def reward_bytes(self, devices: int) -> float:
         """The reward models' bytes on each of so many devices."""
@@ -211,7 +226,18 @@ class Workload:
     def _part_costs(self, remat: str, microbatches: int) -> tuple[Cost, list[Cost], Cost]:
         """The costs by which a run balances its pipeline stages."""
         train = self.config.train.model_copy(update={"remat": remat, "microbatches": microbatches})
-        return part_costs(self._model, self._sizes, self._shapes, train, self.config.data.seq_len)
+        data = self.config.data
+        return part_costs(self._model, self._sizes, self._shapes, train, data.seq_len, data.patches)
+
+    def _picture_work(self) -> PictureWork:
+        if not (vision := self.vision):
+            return PictureWork()
+        largest = vision.max_pixels // vision.patch**2 if vision.resize == "native" else None
+        keys = min(largest or vision.side**2, self.config.data.patches or 0)
+        sizes, frozen = self._model.picture_sizes(), self._shapes.frozen
+        forward, backward = flops_per_patch(sizes, vision, frozen, keys)
+        mixing = backward - flops_per_patch(sizes, vision, frozen, 0)[1]
+        return PictureWork(keys, forward, backward, round(mixing / 2 / vision.mixing_flops(keys)))
 
     def _share(self, part: str, grid: Grid) -> Share:
         stored = moments = trained = matrices = whole_trained = whole_matrices = largest = cast = (

@@ -37,6 +37,7 @@ def plan(name: str, overrides: Sequence[str], gpus: int, gpu: str | None, proofs
     config = with_teacher(config)
     where = {"gpus": gpus, "gpu": cluster.gpu.name, "usable_bytes": room}
     if has_search:
+        config = _with_patches(config)
         given = auto.keys_in(tree) | auto.keys_in(overridden)
         return (
             search_layouts(config, cluster, gpus, proofs, given, reward_model_sizes(config)) | where
@@ -55,6 +56,17 @@ def plan(name: str, overrides: Sequence[str], gpus: int, gpu: str | None, proofs
     found = {"overrides": [], "layout": layout} | proof.figures()
     verdict = "plans" if proof.peak + proof.bias <= room else "refuted"
     return {"plans": [], "refuted": []} | {verdict: [found]} | where
+
+
+def _with_patches(config: Config) -> Config:
+    """The config with its room for pictures. Data is read only if that follows from it."""
+    data, is_plain = config.data, config.train.objective == "lm"
+    if not (config.decoder.vision and data.patches is None and data.train) or is_plain:
+        return config
+    try:
+        return prepare_data(config)[0]
+    except UserError as error:
+        raise UserError(f"{error}. To plan with no data, set data.patches") from error
 
 
 def _names_a_family(tree: Json) -> bool:
@@ -77,5 +89,7 @@ def pipeline_plan(config: Config) -> Plan:
             raise UserError("schedule reads no data.source; set model.vocab_size and data.seq_len")
     elif vocab_size is None:  # The head's cost depends on it.
         config, _ = prepare_data(config)
-    abstract = unsharded_state(config)
-    return plan_stages(abstract, config.pipeline, ranks, config.train, config.data.seq_len)
+    else:
+        config = _with_patches(config)
+    abstract, data = unsharded_state(config), config.data
+    return plan_stages(abstract, config.pipeline, ranks, config.train, data.seq_len, data.patches)
