@@ -22,7 +22,7 @@ from jaxtrain.models.hf.contents import (
     stored_tensors,
     usual_dtype,
 )
-from jaxtrain.models.hf.files import weight_files
+from jaxtrain.models.hf.files import Stored, weight_files
 from jaxtrain.models.hf.mapping import is_stored
 from jaxtrain.models.hf.multimodal import OTHER_PARTS, TEXT_ONLY, prefix_among
 from jaxtrain.models.hf.packaging import Packaging
@@ -229,6 +229,9 @@ class PretrainedWeights:
         shape = tensor.shape[1:] if tensor.is_per_expert else tensor.shape
         if self._has_tokens(tensor):
             shape = (min(shape[0], self.published.model.vocab_size or 0), *shape[1:])
+        is_either_way = tensor.is_stack and self._config.hf.has_experts_either_way
+        if is_either_way and isinstance(source, Stored) and source.shape[:0:-1] == shape[1:]:
+            source = source.swapped()
         return checked(self._name, name, source, shape)
 
 

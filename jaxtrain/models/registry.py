@@ -41,6 +41,7 @@ from jaxtrain.models.families.qwen3_5_moe import Qwen35MoeConfig
 from jaxtrain.models.families.qwen3_moe import Qwen3MoeConfig
 from jaxtrain.models.families.qwen3_next import Qwen3NextConfig
 from jaxtrain.models.families.qwen3_vl import Qwen3VlConfig
+from jaxtrain.models.families.qwen3_vl_moe import Qwen3VlMoeConfig
 from jaxtrain.models.families.smollm3 import SmolLM3Config
 from jaxtrain.models.vision.dit import DitConfig
 from jaxtrain.models.vision.resnet import ResNetConfig
@@ -69,6 +70,7 @@ _Families = (
     | MinistralConfig
     | Ministral3Config
     | Qwen3VlConfig
+    | Qwen3VlMoeConfig
     | Qwen35Config
     | Qwen35MoeConfig
     | Qwen3NextConfig

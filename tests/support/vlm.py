@@ -111,13 +111,11 @@ _WINDOWS = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_atte
 CONFIGS = {
     "qwen3_vl": _QWEN_IDS
     | {
-        "architectures": ["Qwen3VLForConditionalGeneration"],
         "text_config": _TEXT | {"rope_parameters": _MROPE | {"mrope_section": [4, 2, 2]}},
         "vision_config": _VISUAL | {"deepstack_visual_indexes": [0]},
     },
     "qwen3_5": _QWEN_IDS
     | {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
         "text_config": _TEXT
         | _DELTA_NET
         | {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
@@ -164,9 +162,10 @@ def write(name, folder, text=None, vision=None, **settings):
     """A published folder of one of `NAMES`, with random float32 weights. Returns its tensors.
 
     `text`, `vision` and `settings` are added to the three levels of its `config.json`. For `llava`,
-    `vision={"model_type": "siglip_vision_model"}` gives the other tower.
+    `vision={"model_type": "siglip_vision_model"}` gives the other tower. With `_moe` after its
+    name, a Qwen has the experts that `text` gives.
     """
-    config = {"model_type": name} | CONFIGS[name] | settings
+    config = {"model_type": name} | CONFIGS[dense := name.removesuffix("_moe")] | settings
     config["text_config"] = config["text_config"] | (text or {})
     config["vision_config"] = config["vision_config"] | (vision or {})
     shapes = _text_shapes(name, config["text_config"])
@@ -174,7 +173,7 @@ def write(name, folder, text=None, vision=None, **settings):
         shapes = {k.replace("model.", "model.language_model.", 1): v for k, v in shapes.items()}
         shapes |= _prefixed("model.visual.", _visual_shapes(config["vision_config"]))
         _write_tokenizer(folder, _QWEN_TOKENS, _QWEN_TEMPLATE, eos_token="<end>")
-        files = {"preprocessor_config.json": PIXELS[name]}
+        files = {"preprocessor_config.json": PIXELS[dense]}
         files["chat_template.json"] = {"chat_template": _QWEN_TEMPLATE}
     else:
         shapes = _prefixed("language_model.", shapes)
@@ -255,7 +254,7 @@ def _layers(linear=(), norms=()):
 
 
 def _text_shapes(name, text):
-    kind = {"qwen3_vl": "qwen3"}.get(name) or text.get("model_type", f"{name}_text")
+    kind = text.get("model_type", f"{name}_text")
     family = next(each for each in FAMILIES if hasattr(each, "hf") and each.hf.model_type == kind)
     model = family.model_validate(family.hf.read(text, ["rope_parameters"]))
     weights = named_weights(jax.eval_shape(lambda: model.build(nnx.Rngs(0))))

@@ -35,9 +35,18 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     offset: int
+    is_swapped: bool = False
+    """Whether the file has the last two axes of `shape` the other way round."""
+
+    def swapped(self) -> "Stored":
+        """The stack of this one's matrices, each transposed."""
+        *stack, rows, columns = self.shape
+        return self._replace(shape=(*stack, columns, rows), is_swapped=not self.is_swapped)
 
     def read(self, rows: slice = slice(None)) -> np.ndarray:
         """Reads these rows of the first axis, and no other bytes."""
+        if self.is_swapped:
+            return self.swapped().read(rows).mT
         if self.dtype not in _DTYPES:
             raise UserError(f"{self.file}: {self.name} is {self.dtype}, which is not supported")
         (length, *rest), dtype = self.shape or (1,), jnp.dtype(_DTYPES[self.dtype])

@@ -78,6 +78,8 @@ class Mapping:
     """Whether their kernels are `[outputs, inputs]`."""
     layouts: dict[str, Layout] = field(default_factory=dict)
     """By the last parts of their name for a module or a tensor, such as "self_attn.q_proj"."""
+    has_experts_either_way: bool = False
+    """Whether a stack of experts may also be stored transposed, which only its shape shows."""
     linear_modules: dict[str, str] = field(default_factory=dict)
     """Entries that come before `modules` in the layers with linear attention."""
     alternatives: dict[str, str] = field(default_factory=dict)
