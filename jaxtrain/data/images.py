@@ -20,6 +20,8 @@ from jaxtrain.data.cache import FileSnapshot, hash_of
 from jaxtrain.data.config import DataConfig
 from jaxtrain.data.discovery import remote
 from jaxtrain.data.discovery.split_names import TEST, TRAIN, VALIDATION, split_of_name
+from jaxtrain.data.pictures.decoding import decode
+from jaxtrain.data.pictures.reference import PictureRef
 from jaxtrain.data.readers import idx
 
 log = logging.getLogger(__name__)
@@ -155,7 +157,8 @@ def _from_idx(paths: list[Path], config: DataConfig, train: Images | None) -> Im
     shape = train.shape if train else _shape(config, *pixels.shape[1:])
     if shape != pixels.shape[1:]:
         planes = pixels.squeeze(3) if pixels.shape[3] == 1 else pixels
-        pixels = np.stack([_resize_and_crop(Image.fromarray(x), shape) for x in planes])
+        images = (_on_black(Image.fromarray(plane), shape[2]) for plane in planes)
+        pixels = np.stack([_resize_and_crop(image, shape) for image in images])
     content = hashlib.sha256(pixels.tobytes() + labels.tobytes()).hexdigest()
     digest = hash_of([content, classes])
     return Images(classes, shape, digest, digest, labels.astype(np.int32), pixels.__getitem__)
@@ -188,8 +191,9 @@ def _from_folders(
     if unknown := [name for name in found if name not in classes]:
         raise UserError(f"{where} has the class {unknown[0]}, which data.train lacks")
     labels = np.repeat([classes.index(name) for name in found], [*map(len, found.values())])
-    shape = train.shape if train else _shape(config, *_read(files[0], None).shape)
-    sizes, pixels = [path.stat().st_size for path in files], partial(_read_many, files, shape)
+    shape = train.shape if train else _shape(config, *_read(files[0], 3, config).size[::-1], 3)
+    sizes = [path.stat().st_size for path in files]
+    pixels = partial(_read_many, files, shape, config)
     facts = [shape, classes, labels.tolist()]
     digest = hash_of([*facts, FileSnapshot(files).hash()])
     legacy_digest = hash_of([*facts, [path.name for path in files], sizes])
@@ -213,27 +217,31 @@ def _shape(config: DataConfig, height: int, width: int, channels: int) -> ImageS
     return config.image_size or height, config.image_size or width, config.channels or channels
 
 
-def _read_many(files: Sequence[Path], shape: ImageShape, indices: np.ndarray) -> np.ndarray:
+def _read_many(
+    files: Sequence[Path], shape: ImageShape, config: DataConfig, indices: np.ndarray
+) -> np.ndarray:
+    def read(at: int) -> np.ndarray:
+        return _resize_and_crop(_read(files[at], shape[2], config), shape)
+
     with ThreadPoolExecutor() as pool:
-        return np.stack([*pool.map(partial(_read, shape=shape), (files[at] for at in indices))])
+        return np.stack([*pool.map(read, indices)])
 
 
-def _read(path: Path, shape: ImageShape | None) -> np.ndarray:
-    try:
-        with Image.open(path, formats=_FORMATS) as stored:
-            image = ImageOps.exif_transpose(stored)
-        return _resize_and_crop(image, shape or (image.height, image.width, 3))
-    except Exception as error:  # Pillow's decoders raise many kinds.
-        raise UserError(f"cannot read the image {path}: {error}; mend it, or take it out") from None
+def _read(path: Path, channels: int, config: DataConfig) -> Image.Image:
+    return decode(PictureRef(path), config, partial(_on_black, channels=channels))
 
 
-def _resize_and_crop(image: Image.Image, shape: ImageShape) -> np.ndarray:
-    """The image resized to cover `shape`, and centre-cropped. What is transparent is black."""
+def _on_black(image: Image.Image, channels: int) -> Image.Image:
+    """Grey or RGB, in the file's own colour space, and black where it is transparent."""
     if image.mode == "F":
         raise ValueError("its pixels are floats, whose range is not known")
     if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8.
         image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    image = image.convert("L" if shape[2] == 1 else "RGB")
+    return image.convert("L" if channels == 1 else "RGB")
+
+
+def _resize_and_crop(image: Image.Image, shape: ImageShape) -> np.ndarray:
+    """The image resized to cover `shape`, and centre-cropped."""
     return np.asarray(ImageOps.fit(image, (shape[1], shape[0]))).reshape(shape)

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageCms
 
+PNG_BITS = "bit_depth"
+"""The key of an image's `info` for the bits of a sample in its PNG file."""
+
 _BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
 
 
@@ -17,6 +20,7 @@ def as_srgb(image: Image.Image) -> Image.Image:
         image = _in_8_bits(image)
     alpha, base = None, "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
+        _scale_clear_colour(image)
         image = image.convert(f"{base}A")
         alpha = image.getchannel("A")
     if image.mode not in (base, "CMYK", "LAB"):
@@ -28,6 +32,15 @@ def as_srgb(image: Image.Image) -> Image.Image:
     if alpha is None:
         return image
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+
+
+def _scale_clear_colour(image: Image.Image) -> None:
+    """Pillow scales a PNG's samples to 8 bits, and not the one colour that is transparent."""
+    bits, clear = image.info.get(PNG_BITS, 8), image.info.get("transparency")
+    if image.mode == "RGB" and bits == 16 and clear:
+        image.info["transparency"] = tuple(value >> 8 for value in clear)
+    elif image.mode == "L" and bits < 8 and clear and clear < 2**bits:
+        image.info["transparency"] = clear * 255 // (2**bits - 1)
 
 
 def _in_8_bits(image: Any) -> Image.Image:

@@ -4,14 +4,14 @@ import io
 import math
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from PIL import Image, ImageFile
 
 from jaxtrain.core.errors import RunError, either
-from jaxtrain.data.pictures.colours import as_srgb
+from jaxtrain.data.pictures.colours import PNG_BITS, as_srgb
 from jaxtrain.data.pictures.fetching import open_file
 from jaxtrain.data.pictures.reference import ORIENTATION, PictureOptions, PictureRef
 
@@ -27,6 +27,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_EXIF_AS_TEXT = (b"Raw profile type exif", b"XML:com.adobe.xmp")
 _OTHER_FILES = {
     rb"\Z": "is empty; copy it again",
     rb"....ftypavi[fs]": "is AVIF, which this Pillow cannot read; upgrade it, or convert the file",
@@ -46,21 +47,23 @@ def measure(ref: PictureRef, options: PictureOptions) -> tuple[int, int]:
         return (width, height) if _orientation(image) >= 5 else (height, width)
 
 
-def decode(ref: PictureRef, options: PictureOptions) -> Image.Image:
-    """The picture in RGB. Of an animation or of several pages, it is the first."""
+def decode(
+    ref: PictureRef,
+    options: PictureOptions,
+    convert: Callable[[Image.Image], Image.Image] = as_srgb,
+) -> Image.Image:
+    """The picture in RGB, or as `convert` has it. Of several frames or pages, it is the first."""
     with _opened(ref, options) as image:
+        if ImageFile.LOAD_TRUNCATED_IMAGES and image.format in ("JPEG", "MPO", "PNG", "GIF", "BMP"):
+            image.fp = _Whole(image.fp)
         turn = _TURNS.get(_orientation(image))
         if image.format == "TIFF":
             turn = None  # Pillow turns it as it loads it.
             if math.prod(image.size) > (Image.MAX_IMAGE_PIXELS or math.inf):
                 # It would check its own limit when it allocates the pixels.
                 image.im = Image.new(image.mode, _stored_size(image), None).im
-        elif image.format == "PNG":
-            _scale_clear_colour(image)
-        if ImageFile.LOAD_TRUNCATED_IMAGES and image.format in ("JPEG", "MPO", "PNG", "GIF", "BMP"):
-            image.fp = _Whole(image.fp)
         image.load()
-        shown = as_srgb(image)
+        shown = convert(image)
     shown = shown if turn is None else shown.transpose(turn)
     shown.info = {}  # What it said has been applied, and must not be again.
     return shown
@@ -93,7 +96,10 @@ def _identified(file: BinaryIO, ref: PictureRef) -> ImageFile.ImageFile:
         factory, accepts = Image.OPEN.get(name, (None, None))
         if factory and accepts and accepts(start[:16]) is True and not _is_heic(start):
             file.seek(0)
-            return factory(file, "")
+            image = factory(file, "")
+            if name == "PNG":
+                image.info[PNG_BITS] = start[24]
+            return image
     advice = (text for kind, text in _OTHER_FILES.items() if re.match(kind, start, re.S | re.I))
     raise ref.error(next(advice, f"is not {either(FORMATS)}; convert it to one of those"))
 
@@ -120,25 +126,19 @@ def _orientation(image: Any) -> int:
 
 
 def _find_late_exif(image: Any) -> None:
-    """Reads the EXIF that some programs write after a PNG's pixels."""
-    image.fp.seek(8)
-    while len(header := image.fp.read(8)) == 8:
-        size, kind = struct.unpack(">I4s", header)
+    """Reads the metadata that some programs write after a PNG's pixels."""
+    image.fp.seek(at := 8)
+    while len(header := image.fp.read(8 + len(_EXIF_AS_TEXT[0]))) >= 8:
+        size, kind = struct.unpack_from(">I4s", header)
         if kind == b"eXIf":
+            image.fp.seek(at + 8)
             image.info["exif"] = image.fp.read(min(size, 2**20))
-        if kind in (b"eXIf", b"IEND"):
-            return
-        image.fp.seek(size + 4, io.SEEK_CUR)
-
-
-def _scale_clear_colour(image: Any) -> None:
-    """Pillow scales a PNG's samples to 8 bits, and not the one colour that is transparent."""
-    image.fp.seek(24)
-    bits, clear = image.fp.read(1)[0], image.info.get("transparency")
-    if image.mode == "RGB" and bits == 16 and clear:
-        image.info["transparency"] = tuple(value >> 8 for value in clear)
-    elif image.mode == "L" and bits < 8 and clear and clear < 2**bits:
-        image.info["transparency"] = clear * 255 // (2**bits - 1)
+        elif header[8:].startswith(_EXIF_AS_TEXT) and at > image.tile[0].offset:
+            image.load()  # Pillow parses such a text only after the pixels.
+        elif kind != b"IEND":
+            image.fp.seek(at := at + size + 12)
+            continue
+        return
 
 
 class _Whole(io.BytesIO):

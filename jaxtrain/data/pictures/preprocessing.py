@@ -12,7 +12,12 @@ from jaxtrain.data.pictures.reference import PictureRef
 _MAX_ASPECT = 200
 """The most that Qwen's processor allows the longer side to be, over the shorter."""
 _LARGEST_STEP = 2**26
-"""The most pixels that padding or enlarging may make, on the way to a small square."""
+"""The most pixels that padding or enlarging may make, on the way to a small square.
+
+Only a very thin picture passes this or `_LONGEST_SIDE`. It is then resized in a cheaper way, which
+rounds differently from the processor's.
+"""
+_LONGEST_SIDE = 2**18
 
 
 def grid_of(ref: PictureRef, size: tuple[int, int], form: PictureFormat) -> Grid:
@@ -41,7 +46,11 @@ def preprocess(image: Image.Image, form: PictureFormat) -> Picture:
 
 
 def _resized(image: Image.Image, width: int, height: int, resample: int) -> Image.Image:
-    return image if image.size == (width, height) else image.resize((width, height), resample)
+    if image.size == (width, height):
+        return image
+    # The filter's weights grow with the longer side, as does the result of the first pass.
+    gap = 3.0 if max(image.size) > _LONGEST_SIDE else None
+    return image.resize((width, height), resample, reducing_gap=gap)
 
 
 def _centre(image: Image.Image, side: int, resample: int) -> np.ndarray:
@@ -65,10 +74,10 @@ def _centre(image: Image.Image, side: int, resample: int) -> np.ndarray:
 def _padded(image: Image.Image, fill: tuple[int, int, int], resample: int) -> Image.Image:
     if image.width == image.height:
         return image
-    if (side := max(image.size)) ** 2 > _LARGEST_STEP:
+    if (side := max(image.size)) ** 2 > max(_LARGEST_STEP, 4 * math.prod(image.size)):
         shrink = math.isqrt(_LARGEST_STEP // 4) / side
         width, height = (max(1, round(own * shrink)) for own in image.size)
-        image, side = image.resize((width, height), resample), max(width, height)
+        image, side = _resized(image, width, height, resample), max(width, height)
     square = Image.new("RGB", (side, side), fill)
     square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
     return square

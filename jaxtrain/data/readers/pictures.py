@@ -2,12 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, TypeVar, overload
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
-from jaxtrain.data.example_types import PICTURE, Completion, Conversation, Message, Preference
+from jaxtrain.data.example_types import (
+    PICTURE,
+    Completion,
+    Conversation,
+    Message,
+    Preference,
+    text_of,
+)
 from jaxtrain.data.pictures.fetching import check_allowed
 from jaxtrain.data.pictures.reference import PictureRef, reference
 from jaxtrain.data.readers.keys import UnreadKeys, normalized
@@ -58,9 +65,7 @@ def placed(example: Any, fields: Mapping[str, Any], origin: Origin) -> Any:
     try:
         values = listed_pictures(fields["images"]) if "images" in fields else []
         if isinstance(example, Preference):
-            chosen, rejected = (_placed(side, values, origin) for side in example)  # type: ignore[type-var]
-            is_same = chosen is example.chosen and rejected is example.rejected
-            return example if is_same else Preference(chosen, rejected)
+            return _placed_pair(example, values, origin)
         if isinstance(example, str):
             plain = _placed(Completion(example, ""), values, origin)
             return plain if plain.pictures else example
@@ -75,6 +80,20 @@ def finds_tags(options: ReadOptions) -> bool:
     """Whether `<image>` is a placeholder in a record that has no picture, and not plain text."""
     is_ignored = any(normalized(key) in PICTURE_KEYS for key in options.ignore)
     return options.picture_refusal is None and not is_ignored
+
+
+def _placed_pair(pair: Preference, values: list[object], origin: Origin) -> Preference:
+    sides: tuple[Any, Any] = pair
+    chosen, rejected = (_placed(side, values, origin) for side in sides)
+    if not (chosen.pictures or rejected.pictures):
+        return pair
+    if isinstance(chosen, Conversation):
+        turns = zip(chosen.messages, rejected.messages, strict=False)
+        shared = takewhile(lambda both: both[0] == both[1], turns)
+        count = sum(text_of(turn["content"], PICTURE).count(PICTURE) for turn, _ in shared)
+        if chosen.pictures[:count] != rejected.pictures[:count]:
+            raise UserError('"chosen" and "rejected" start with different pictures; give both one')
+    return Preference(chosen, rejected)
 
 
 def _placed(side: Side, values: list[object], origin: Origin) -> Side:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxtrain.core.errors import UserError, either
+from jaxtrain.core.types import Json
 from jaxtrain.data.example_types import Completion, Conversation
 from jaxtrain.data.readers import open_records
 from jaxtrain.data.readers.decoding import TextSource, read_chunks
@@ -47,6 +48,13 @@ def read_prompts(path: Path, options: ReadOptions) -> list[str | Conversation | 
     if unread:
         log.warning("%s: these keys are no part of the prompts: %s", path, ", ".join(unread))
     return prompts
+
+
+def prompt_of(
+    record: Json, options: ReadOptions, where: str = ""
+) -> str | Conversation | Completion:
+    """The prompt of a program's record, as `read_prompts` gives those of a file."""
+    return _prompt(record, KeyMatcher(options), False, Origin(where, None, options))
 
 
 def prompt_lines(source: TextSource) -> Iterator[tuple[str, str]]:

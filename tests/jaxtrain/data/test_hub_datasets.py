@@ -34,6 +34,24 @@ for keys, pinned in json.loads(sys.argv[1]):
     sides = train, whole(corpus.eval) if corpus.eval else []
     replies = [sorted(targets[:-1].decode() for _, targets in side) for side in sides]
     print(json.dumps([*replies, corpus.revisions]))
+
+from jaxtrain.data.hf_datasets import Catalog
+from jaxtrain.data.pictures.fetching import read_bytes
+from jaxtrain.data.readers import ReadOptions
+from jaxtrain.data.streams.cursor import Shard
+
+options = ReadOptions(picture_refusal=None)
+for catalog in (Catalog(), Catalog(is_streamed=True)):
+    (path,) = catalog.find("hf://org/shown", "data.train", "stop").splits
+    ((name, make),) = (catalog.shards(path) or {path: None}).items()
+    ((_, example),) = Shard(name, options, make).units({}, False, print)
+    assert read_bytes(example.pictures[0], options) == b"beside"
+    try:
+        read_bytes(example.pictures[1], options)
+    except UserError as error:
+        assert "data/gone.png) is missing" in str(error), error
+    else:
+        sys.exit("a missing picture was read")
 """
 
 
@@ -54,6 +72,8 @@ def test_a_data_set_is_read_at_its_pinned_commit_cached_or_streamed_and_runs_no_
     new = old | {"data/train-00001-of-00002.parquet": parquet("d")}
     script = {"coded.py": f"open({str(tmp_path / 'ran')!r}, 'w')".encode()}
     repositories = {"org/chats": {OLD: old, NEW: new}, "org/coded": {OLD: script}}
+    shown = json.dumps({"text": "a", "images": ["p/x.png", "gone.png"]}).encode()
+    repositories["org/shown"] = {OLD: {"data/train.jsonl": shown, "data/p/x.png": b"beside"}}
     name, streamed = "hf://org/chats", {"stream": True, "shuffle_buffer": 4}
     cases = [
         ({"train": name}, {}, [["a", "b", "d"], ["v"], {name: NEW}]),

@@ -87,7 +87,7 @@ def test_an_unreadable_image_is_reported_with_its_path(tmp_path, kept):
     for name in ("a.jpg", "z.jpg"):
         save(path := tmp_path / "cat" / name, noise)
     path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(UserError, match=f"cannot read the image {path}"):
+    with pytest.raises(UserError, match=f"the picture {path} "):
         opened(tmp_path)
 
 

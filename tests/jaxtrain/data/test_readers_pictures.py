@@ -17,7 +17,7 @@ from jaxtrain.data.given_records import Records
 from jaxtrain.data.pictures.decoding import decode
 from jaxtrain.data.readers import ReadOptions, read_examples
 from jaxtrain.data.readers.pictures import prompt_with_pictures
-from jaxtrain.data.readers.prompts import read_prompts
+from jaxtrain.data.readers.prompts import prompt_of, read_prompts
 from jaxtrain.data.reading import reading_of
 from tests.support.records import (
     SUFFIXES,
@@ -142,6 +142,7 @@ def test_pairs_labels_and_prompts_have_their_pictures():
     path = write_records(llava("<image>\nq", "x"), {"prompt": "q", "image": "y"})
     assert [*map(shown, read_prompts(path, options))] == [["@q", "x"], ["@q", "", "y"]]
     assert shown(prompt_with_pictures([asked], [PNG], options)) == ["@q", PNG]
+    assert shown(prompt_of({"messages": [Q], "image": PNG}, options)) == ["@q", PNG]
     assert prompt_with_pictures("q", [], options) == "q"
 
 
@@ -159,6 +160,10 @@ def test_pairs_labels_and_prompts_have_their_pictures():
         (asking({"type": "video", "video": "x"}), "only text and pictures"),
         ({"messages": [Q, turn("assistant", [IMAGE])], "image": "x"}, "models write none"),
         (llava(f"<image>{PICTURE}", "x"), "reserved for pictures"),
+        (
+            {k: asking(IMAGE | {"path": k})["messages"] for k in ("chosen", "rejected")},
+            "start with different pictures",
+        ),
         (llava("q", 7), "must be a path"),
         (llava("q", "data:image/png;base64,?"), "base64 is damaged"),
         (llava("q", "ftp://host.invalid/x"), "not http or https"),

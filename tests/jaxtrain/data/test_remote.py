@@ -13,6 +13,8 @@ from jaxtrain.data.config import DataConfig
 from jaxtrain.data.corpus import prepare
 from jaxtrain.data.discovery.paths import find_files
 from jaxtrain.data.images import open_images
+from jaxtrain.data.pictures.fetching import read_bytes
+from jaxtrain.data.readers import ReadOptions, read_examples
 from tests.support import own, tiny
 from tests.support.s3 import proxy, put, s3, s3_server, upload  # noqa: F401
 from tests.support.vocabulary import write_tokenizer
@@ -98,3 +100,17 @@ def test_images_are_those_of_the_folder(s3, tmp_path, name):
         for config in [DataConfig(source="images", train=f"{root}/{name}")]
     )
     assert found == expected and len(found) == 1 + (name == "pictures")
+
+
+def test_pictures_lie_beside_their_records_in_a_store(s3, tmp_path):
+    (tmp_path / "set/p").mkdir(parents=True)
+    (tmp_path / "set/p/a b.png").write_bytes(b"beside")
+    record = {"text": "a", "images": ["p/a b.png", "gone.png"]}
+    (tmp_path / "set/a.jsonl").write_text(json.dumps(record))
+    url, options = upload(tmp_path / "set", s3.prefix()), ReadOptions(picture_refusal=None)
+    for name in (url, f"{url}/a.jsonl"):
+        (path,) = find_files(name, "data.train", "stop").splits
+        ((_, example),) = read_examples(path, options)
+        assert read_bytes(example.pictures[0], options) == b"beside"
+        with pytest.raises(UserError, match=rf"^{url}/a.jsonl, line 1: .*gone.png\) is missing"):
+            read_bytes(example.pictures[1], options)
