@@ -14,7 +14,8 @@ from jaxtrain.models.hf.wrappers import CONFIG, PIXELS, PROCESSOR, TOKENIZER, re
 from jaxtrain.models.towers.config import TowerConfig
 
 _SIZES = ("tower", "layers", "dim", "heads", "mlp_dim", "patch", "image_size", "frames")
-_PREPARATION = ("resize", "min_pixels", "max_pixels", "resample", "mean", "std")
+PREPROCESSING = ("resize", "min_pixels", "max_pixels", "resample", "mean", "std")
+"""The keys of `model.vision` that an image processor's file holds."""
 _MARKERS = ("placeholder", "before", "after")
 _TAKEN_OVER = {
     "qwen3_vl": ("merge", "deepstack_layers"),
@@ -74,7 +75,7 @@ def joined_tower(
     is_kin = str(family).removesuffix("_moe") == (kind := config["model_type"].removesuffix("_moe"))
     is_kin = is_kin and given.get("projector") in (None, theirs.projector)
     more = _TAKEN_OVER.get(kind, ()) if is_kin else ()
-    tree = theirs.model_dump(include={*_SIZES, *_PREPARATION, "activation", "norm_eps", *more})
+    tree = theirs.model_dump(include={*_SIZES, *PREPROCESSING, "activation", "norm_eps", *more})
     if theirs.tower != "qwen3_vl" and given.get("projector", tree.get("projector")) in (
         None,
         "mlp",

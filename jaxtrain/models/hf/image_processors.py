@@ -6,7 +6,7 @@ from typing import get_args
 from jaxtrain.core.errors import either
 from jaxtrain.core.picture_format import Resample
 from jaxtrain.core.types import Json
-from jaxtrain.models.hf.settings import Only, Unsupported
+from jaxtrain.models.hf.settings import Unsupported
 from jaxtrain.models.towers.config import TowerConfig
 
 _FILTERS: tuple[str, ...] = get_args(Resample)
@@ -27,13 +27,9 @@ _DEFAULTS: dict[str, Json] = {
 """What each of transformers' classes assumes, by how its name begins."""
 _BY_RESIZE = {"native": "Qwen2VL", "stretch": "Siglip", "crop": "CLIP", "pad": "Llava"}
 _PATCH_KEYS = {"patch": "patch_size", "frames": "temporal_patch_size", "merge": "merge_size"}
-_UNSUPPORTED = (
-    Only("do_resize", True),
-    Only("do_rescale", True),
-    Only("do_pan_and_scan", False),
-    Only("use_square_size", False),
-    Only("pad_size", None),
-)
+_ONLY: Json = {"do_resize": True, "do_rescale": True, "do_pan_and_scan": False}
+_ONLY |= {"use_square_size": False, "pad_size": None}
+"""Their keys of which we support only the default."""
 
 
 def read_processor(theirs: Json, tower: Json, usual: str) -> Json:
@@ -50,8 +46,12 @@ def read_processor(theirs: Json, tower: Json, usual: str) -> Json:
         known = either(f"{each}ImageProcessor" for each in kinds)
         raise Unsupported(f"image_processor_type={name!r:.80} is not supported, only {known}")
     theirs = _DEFAULTS[kind] | {key: value for key, value in theirs.items() if value is not None}
-    for setting in _UNSUPPORTED:
-        setting.read(theirs, {})
+    for key, usual_value in _ONLY.items():
+        if theirs.get(key, usual_value) != usual_value:
+            raise Unsupported(
+                f"{key}={theirs[key]!r:.80} is not supported; to train and export without it, set "
+                f"model.ignore={key}"
+            )
     if abs(255 * (factor := theirs.get("rescale_factor", 1 / 255)) - 1) > 1e-6:
         raise Unsupported(f"rescale_factor={factor} is not supported, only 1/255")
     if (resample := theirs.get("resample", 3)) not in range(len(_FILTERS)):
