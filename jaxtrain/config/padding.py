@@ -12,10 +12,11 @@ def can_compact(config: Config) -> bool:
     """Whether `data.pack=false` leaves padding that the step could skip, with the same result.
 
     Dropout's masks, the experts' balance loss and capacity, and low-precision scales go by the
-    row. An island has rows of its own, and stages run every microbatch.
+    row. An island has rows of its own, and stages run every microbatch. Every process would
+    have to decode all the pictures.
     """
     data = config.data
-    is_text = config.is_decoder and not (data.source or data.stream)
+    is_text = config.is_decoder and not (data.source or data.stream or data.patches)
     is_sampled = config.distill and config.distill.on_policy
     if data.pack or not is_text or is_sampled or config.train.objective not in _BLIND_TO_ROWS:
         return False

@@ -28,7 +28,7 @@ def with_sampled_prefixes(config: Config, corpus: object) -> Config:
     if corpus.objective != "sft" and reading_of(corpus.objective).sides == 1:
         return config
     count = min(_SAMPLED_SEQUENCES, -(-_SAMPLED_TOKENS // config.data.seq_len), corpus.epoch_size)
-    return with_prefixes_of(config, corpus.source(0, count)(np.arange(count))) if count else config
+    return with_prefixes_of(config, corpus.typical(count)) if count else config
 
 
 def with_prefixes_of(config: Config, sample: TextBatch) -> Config:

@@ -19,13 +19,15 @@ from jaxtrain.data.config import DataConfig
 from jaxtrain.data.discovery.inputs import Files, Inputs, find_eval, find_inputs
 from jaxtrain.data.example_types import Document
 from jaxtrain.data.hf_datasets import Catalog, is_offline
-from jaxtrain.data.packing.seq_len import with_seq_len
+from jaxtrain.data.packing.patches import with_sizes
+from jaxtrain.data.packing.room import Room
 from jaxtrain.data.packing.sequences import Concatenated, PackedSequences
 from jaxtrain.data.packing.subset import Subset
 from jaxtrain.data.readers import has_columns, read_examples
 from jaxtrain.data.reading import reading_of
 from jaxtrain.data.sampler import BatchSource, permute, shuffled
 from jaxtrain.data.store.holdout import RULES, Selection, split, without_overlaps
+from jaxtrain.data.store.part_pictures import Shown
 from jaxtrain.data.store.token_store import Encode, Store, StorePart, build_store, tokenize
 from jaxtrain.data.tokenization.loss_mask import TOOLS_NOTE
 from jaxtrain.data.tokenization.tokenizer import Tokenizer, load_tokenizer
@@ -43,7 +45,7 @@ class Corpus:
     tokenizer: Tokenizer | None
     """None if all the data is pre-tokenised, and the config names none."""
     config: DataConfig
-    """With its `seq_len` resolved."""
+    """With its `seq_len` and `patches` resolved."""
     file_notes: list[str]
     """What became of the files that are not trained on."""
     rules: int = RULES
@@ -63,18 +65,31 @@ class Corpus:
     @property
     def train(self) -> PackedSequences:
         """Every source's sequences. An epoch is this many sequences, whatever the weights."""
-        return Concatenated([source.sequences for source in self.sources])
+        return Concatenated([source.sequences for source in self.sources], self._room)
 
     @property
     def eval(self) -> PackedSequences | None:
         if not self.held_out:
             return None
-        sequences = self.held_out.sequences
-        return _Interleaved(sequences) if self.held_out.parts[1:] else sequences
+        sequences: PackedSequences = self.held_out.sequences
+        sequences = _Interleaved(sequences) if self.held_out.parts[1:] else sequences
+        return Concatenated([sequences], self._room)
 
     def source(self, seed: int, limit: int) -> BatchSource:
         """The training stream, with padding from index `limit` on."""
-        return shuffled([source.sequences for source in self.sources], self.shares, seed, limit)
+        sequences = [source.sequences for source in self.sources]
+        return shuffled(sequences, self.shares, seed, limit, self._room)
+
+    def typical(self, count: int) -> TextBatch:
+        """Some training sequences, which no seed changes. Their pictures have no pixels."""
+        sequences = [source.sequences for source in self.sources]
+        room = self._room and self._room.without_pixels()
+        return shuffled(sequences, self.shares, 0, count, room)(np.arange(count))
+
+    @property
+    def _room(self) -> Room | None:
+        patches, form = self.config.patches, self.config.picture_format
+        return Room(patches, form) if patches and form else None
 
     @property
     def digest(self) -> str:
@@ -113,9 +128,8 @@ class Corpus:
         """Saves the tokenizer, with whatever the data has added to its chat template."""
         if self.tokenizer:
             tools = any(TOOLS_NOTE in store.notes for store in self._stores())
-            self.tokenizer.save(
-                folder, built_in=self._has("Conversation", "Preference"), tools=tools
-            )
+            built_in = self._has("Conversation", "Preference")
+            self.tokenizer.save(folder, built_in=built_in, tools=tools, pictures=bool(self._room))
 
     def _subsets(self) -> list[Subset]:
         return [*self.sources, self.held_out] if self.held_out else self.sources
@@ -158,8 +172,13 @@ class _Interleaved:
         return len(self.sequences)
 
     def __call__(self, indices: np.ndarray) -> TextBatch:
-        permuted = permute(np.maximum(indices, 0), len(self), 0, np.zeros_like(indices))
-        return self.sequences(np.where(indices < 0, -1, permuted))
+        return self.sequences(np.where(indices < 0, -1, self._permuted(np.maximum(indices, 0))))
+
+    def shown(self, index: int) -> list[Shown]:
+        return self.sequences.shown(int(self._permuted(np.array([index]))[0]))
+
+    def _permuted(self, indices: np.ndarray) -> np.ndarray:
+        return permute(indices, len(self), 0, np.zeros_like(indices))
 
 
 def prepare(
@@ -216,7 +235,7 @@ def assemble(
     """Splits and packs each source's `stores`, and those of the held-out files."""
     named = [(files.name, _parts(own)) for files, own in zip(inputs.train, stores, strict=True)]
     name = "data.eval" if config.eval else "the held-out files"
-    config = with_seq_len(config, [*named, (name, _parts(eval_stores))], limit)
+    config = with_sizes(config, [*named, (name, _parts(eval_stores))], limit)
     if inputs.eval:
         subsets = []
         for files, own in zip(inputs.train, stores, strict=True):
@@ -247,7 +266,7 @@ def prepare_eval(config: DataConfig, objective: str, limit: int | None = None) -
         inputs = find_eval_files(config)
         (files,) = inputs.eval
         stores = tokenize(files.paths, files.options, tokenizer, objective, build_store)
-        config = with_seq_len(config, [(files.name, _parts(stores))], limit)
+        config = with_sizes(config, [(files.name, _parts(stores))], limit)
         held_out = _eval_subset(files.name, stores, config)
     used = _used_tokenizer(tokenizer, config, stores)
     return Corpus(objective, [], [], held_out, used, config, inputs.notes)

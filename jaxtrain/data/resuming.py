@@ -38,6 +38,8 @@ def as_recorded(config: DataConfig, record: Record) -> DataConfig:
     recorded, kept = record["config"]["data"], {}
     if not config.has_seq_len:
         kept["seq_len"] = recorded["seq_len"]
+    if not config.patches and recorded.get("patches"):
+        kept["patches"] = recorded["patches"]
     if config.overlong is None and is_legacy(record) and recorded.get("overlong") == "cut":
         kept["overlong"] = "cut"  # Which was the default.
     return config.model_copy(update=kept)

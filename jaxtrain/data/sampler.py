@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxtrain.core.batch import TextBatch
 from jaxtrain.core.types import PyTree
+from jaxtrain.data.packing.room import Room
 from jaxtrain.data.packing.sequences import Concatenated, PackedSequences
 
 BatchSource = Callable[[np.ndarray], PyTree]
@@ -18,10 +19,14 @@ _FEISTEL_ROUNDS = 6
 
 
 def shuffled(
-    sources: Sequence[PackedSequences], shares: Sequence[Fraction], seed: int, limit: int
+    sources: Sequence[PackedSequences],
+    shares: Sequence[Fraction],
+    seed: int,
+    limit: int,
+    room: Room | None = None,
 ) -> BatchSource:
     """Mixes the sources by `shares`, reshuffling each every epoch. Padding follows `limit`."""
-    joined, pick = Concatenated(sources), mixer([*map(len, sources)], shares, seed)
+    joined, pick = Concatenated(sources, room), mixer([*map(len, sources)], shares, seed)
 
     def source(indices: np.ndarray) -> TextBatch:
         source_ids, offsets = pick(indices)

@@ -8,6 +8,7 @@ from jaxtrain.config.schema import amend
 from jaxtrain.config.tree import Tree
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.user_source import Dataset
+from jaxtrain.models.families.rotary import MultimodalSections
 from jaxtrain.optim import groups
 from jaxtrain.run.run_dir import Record
 
@@ -18,8 +19,12 @@ _STATE_KEYS = (
     *("precision.published", "distill.teacher"),
 )
 LOAD_BALANCING_KEYS = ("balance_loss", "balance_form", "router_z_loss", "capacity_factor")
-DATA_ORDER_KEYS = ("run.seed", "data.seq_len", "data.pack", "data.stream", "data.shuffle_buffer")
+DATA_ORDER_KEYS = (
+    *("run.seed", "data.seq_len", "data.patches", "data.pack"),
+    *("data.stream", "data.shuffle_buffer"),
+)
 """The keys that give the position in the data its meaning."""
+_PICTURE_SIZE_KEYS = ("model.vision.min_pixels", "model.vision.max_pixels")
 # Each of these brings other keys with it, the first ones first.
 _LEADING = (
     *("model.pretrained", "model.family", "train.objective"),
@@ -72,6 +77,12 @@ def with_former_defaults(config: Config, record: Record) -> Config:
     is_brought = ("model", "mtp_layers") in config.keys_of_pretrained
     if record and is_brought and not record["config"]["model"].get("mtp_layers"):
         config = amend(config, model={"mtp_layers": 0})
+    # So it is with its vision tower.
+    is_brought = ("model", "vision") in config.keys_of_pretrained
+    if record and is_brought and not record["config"]["model"].get("vision"):
+        recorded = record["config"]["model"]
+        keys = ("vision", *(key for key in MultimodalSections.KEYS if hasattr(config.model, key)))
+        config = amend(config, model={key: recorded.get(key) for key in keys})
     return config
 
 
@@ -85,6 +96,8 @@ def alters_state(change: Change, config: Config) -> bool:
         return getattr(config.model, "router", None) != "sigmoid"
     if key == "model.max_positions":
         return getattr(config.model, "learns_positions", True)
+    if key in _PICTURE_SIZE_KEYS:  # They change the data, and no weight.
+        return False
     if key == "precision.skip":
         return bool(config.precision.first_set("scaling", "frozen", "published"))
     return key.startswith(_STATE_KEYS) and key.removeprefix("model.") not in LOAD_BALANCING_KEYS
@@ -121,8 +134,13 @@ def _as_asked(change: Change, record: Record, asked: Tree) -> Change:
 
 def _settings(config: Config) -> Tree:
     layout = groups.state_settings(config.optimizer)
-    return _flatten(config.model_dump()) | {"optimizer.groups.layout": layout}
+    patches = config.data.patches or None  # Earlier releases recorded none.
+    own = {"optimizer.groups.layout": layout, "data.patches": patches}
+    return _flatten(config.model_dump()) | own
 
 
 def _flatten(tree: Tree) -> Tree:
-    return {f"{name}.{k}": v for name, section in tree.items() for k, v in (section or {}).items()}
+    flat = {f"{name}.{k}": v for name, section in tree.items() for k, v in (section or {}).items()}
+    if isinstance(vision := flat.get("model.vision"), dict):
+        flat |= {"model.vision": vision.get("tower")} | _flatten({"model.vision": vision})
+    return flat

@@ -2,7 +2,9 @@
 
 from jaxtrain.config import Config
 from jaxtrain.config.schema import amend
+from jaxtrain.data.readers.options import NO_TOWER
 from jaxtrain.data.tokenization.tokenizer import load_tokenizer
+from jaxtrain.models.pretrained import why_no_pictures
 
 _TOKEN = "<image>"
 
@@ -12,8 +14,11 @@ def with_picture_token(config: Config) -> Config:
 
     A newly joined tower gets `<image>`, which joins `data.new_tokens` if the tokenizer lacks it.
     """
-    if not config.is_decoder or (vision := config.decoder.vision) is None:
+    if not config.is_decoder:
         return config
+    if (vision := config.decoder.vision) is None:
+        reason = why_no_pictures(config.decoder) or NO_TOWER
+        return config.model_copy(update={"data": config.data.with_pictures(reason)})
     if vision.token is None:
         if (token := load_tokenizer(config.data).added_id(_TOKEN)) is None:
             config = amend(config, data={"new_tokens": (*config.data.new_tokens, _TOKEN)})

@@ -9,7 +9,7 @@ from jaxtrain.data.config import DataConfig
 from jaxtrain.data.store.token_store import StorePart, derived_arrays
 
 MAX_OVERLONG = 0.05
-_MULTIPLE = 128
+MULTIPLE = 128
 """A derived length is a multiple of the attention kernels' block."""
 # One outlier must not make every sequence so long that an epoch is a few steps, or cannot fit.
 _USUAL_QUANTILE, _OUTLIER_FACTOR, _MIN_OUTLIER = 0.99, 4, 1024
@@ -47,12 +47,23 @@ def with_seq_len(
         config = config.model_copy(update={"seq_len": max(lengths)})
     if config.overlong is None:
         longest = max((histogram.quantile(1) for _, histogram in histograms), default=0)
+        pictured = {name for name, parts in named if any(part.pictures for part in parts)}
         for name, histogram in histograms:
-            _check(name, histogram, config.seq_len, longest, limit)
+            smaller = smaller_pictures(config) if name in pictured else ""
+            _check(name, histogram, config.seq_len, longest, limit, smaller)
     return config
 
 
-def _check(name: str, own: _Histogram, seq_len: int, longest: int, limit: int | None) -> None:
+def smaller_pictures(config: DataConfig) -> str:
+    """The start of a list of fixes, if the model can take its pictures in fewer tokens."""
+    if not (form := config.picture_format) or form.resize != "native":
+        return ""
+    return f"model.vision.max_pixels below {form.max_pixels} for smaller pictures, or "
+
+
+def _check(
+    name: str, own: _Histogram, seq_len: int, longest: int, limit: int | None, smaller: str
+) -> None:
     overlong, count = int(own.counts[own.lengths > seq_len].sum()), int(own.counts.sum())
     if overlong <= MAX_OVERLONG * count:
         return
@@ -66,12 +77,14 @@ def _check(name: str, own: _Histogram, seq_len: int, longest: int, limit: int | 
     raise UserError(
         f"data.seq_len={seq_len} would cut or drop {overlong:,} of the {count:,} examples of "
         f"{name}; the longest needs {longest}{beyond}. Set "
-        + ", or ".join([*fixes, "data.overlong=cut or data.overlong=drop to accept the loss"])
+        + ", or ".join(
+            [*fixes, f"{smaller}data.overlong=cut or data.overlong=drop to accept the loss"]
+        )
     )
 
 
 def _rounded(length: int, limit: int | None) -> int:
-    length += -length % _MULTIPLE
+    length += -length % MULTIPLE
     return min(length, limit or length)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Protocol
 
 import jax
@@ -12,16 +13,21 @@ from jaxtrain.core.batch import PADDING, TextBatch
 from jaxtrain.data.cache import hash_of
 from jaxtrain.data.example_types import IGNORE_INDEX
 from jaxtrain.data.packing.best_fit import best_fit
+from jaxtrain.data.packing.room import Room
+from jaxtrain.data.packing.truncation import BLOCK_EXAMPLES, Truncation
+from jaxtrain.data.packing.two_sizes import pack_two_sizes
 from jaxtrain.data.store.holdout import Selection
+from jaxtrain.data.store.part_pictures import Shown
 from jaxtrain.data.store.token_store import derived_arrays
-
-_BLOCK_EXAMPLES = 2**20
 
 
 class PackedSequences(Protocol):
     def __len__(self) -> int: ...
 
     def __call__(self, indices: np.ndarray) -> TextBatch: ...
+
+    def shown(self, index: int) -> list[Shown]:
+        """The pictures of one sequence, in the order of their first tokens."""
 
 
 class DocumentSequences:
@@ -77,6 +83,9 @@ class DocumentSequences:
             weights=real(~is_first[:, 1:]).astype(np.float32),
         )
 
+    def shown(self, index: int) -> list[Shown]:
+        return []
+
     def _document_runs(self, selection: Selection) -> dict[str, np.ndarray]:
         edges = self._joints.repeat(2)[1:-1]
         joined = np.interp(self.store.offsets, selection.ranges().ravel(), edges)
@@ -95,9 +104,14 @@ class ExampleSequences:
     Likewise a desirable example has an even id, and an undesirable one an odd id.
     """
 
-    def __init__(self, selection: Selection, seq_len: int, pack: bool, overlong: str) -> None:
-        self.store, self._seq_len, self.may_cut = selection.store, seq_len, overlong == "cut"
-        key = [selection.digest(), seq_len, pack, overlong]
+    def __init__(
+        self, selection: Selection, seq_len: int, pack: bool, overlong: str | None, patches: int = 0
+    ) -> None:
+        self.store, self._seq_len = selection.store, seq_len
+        self._truncation = Truncation(self.store, seq_len, patches, overlong)
+        self.may_cut = self._truncation.may_cut
+        room = [patches] if self.store.pictures else []
+        key = [selection.digest(), seq_len, pack, "cut" if self.may_cut else "drop", *room]
         key += ["last token"] if self.store.inputs_last_token else []
         arrays = derived_arrays("rows", key, lambda: self._pack(selection, pack), [self.store])
         self._members, self._starts = arrays["members"], arrays["starts"]
@@ -105,9 +119,11 @@ class ExampleSequences:
         """The indices of the examples that were truncated, and of those that were dropped."""
         self.examples = len(self._members)
         self.positions, self.targets = map(int, arrays["totals"])
+        self.patches = int(arrays["patches"][0]) if room else 0
+        """The patches in all the sequences, less padding."""
         only_targets = 0 if self.store.inputs_last_token else self.examples * self.store.sides
         self.tokens = self.positions + only_targets
-        self.digest = hash_of([selection.store.digest, seq_len, arrays["hash"].tolist()])
+        self.digest = hash_of([selection.store.digest, seq_len, arrays["hash"].tolist(), *room])
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -117,10 +133,10 @@ class ExampleSequences:
         assert store.labels is not None
         for i in np.flatnonzero(indices >= 0):
             examples = self._members[self._starts[indices[i]] : self._starts[indices[i] + 1]]
-            sizes = self._sizes(examples)[0].ravel()
+            sizes = self._truncation.sizes(examples)[0].ravel()
             segments = np.arange(len(sizes)).repeat(sizes)
             positions = np.arange(len(segments)) - (np.cumsum(sizes) - sizes)[segments]
-            index = store.offsets[self._sides(examples).ravel()][segments] + positions
+            index = store.offsets[self._truncation.sides(examples).ravel()][segments] + positions
             has_next = positions + store.inputs_last_token < sizes[segments]
             labels = store.labels[index + has_next]
             is_trained = has_next & (labels != IGNORE_INDEX)
@@ -132,6 +148,19 @@ class ExampleSequences:
             batch.positions[at], batch.segments[at] = positions, segments
             batch.weights[at] = is_trained
         return batch
+
+    def shown(self, index: int) -> list[Shown]:
+        if not self.store.pictures:
+            return []
+        examples = self._members[self._starts[index] : self._starts[index + 1]]
+        sizes = self._truncation.sizes(examples)[0]
+        firsts = (sizes.sum(1).cumsum() - sizes.sum(1)).tolist()
+        return [*chain(*map(self._truncation.shown, examples.tolist(), sizes, firsts))]
+
+    def shown_in(self, example: int) -> list[Shown]:
+        """An example's pictures after truncation, with its sides counted as lying end to end."""
+        sizes = self._truncation.sizes(np.array([example]))[0][0]
+        return self._truncation.shown(example, sizes) if self.store.pictures else []
 
     def count_undesirable(self) -> int:
         """How many of the examples in the sequences are labelled as ones to avoid."""
@@ -146,41 +175,29 @@ class ExampleSequences:
         """The tokens and labels of each side of an example, after truncation."""
         store, examples = self.store, np.array([example])
         assert store.labels is not None
-        starts, sizes = store.offsets[self._sides(examples)[0]], self._sizes(examples)[0][0]
+        starts, sizes = (
+            store.offsets[self._truncation.sides(examples)[0]],
+            self._truncation.sizes(examples)[0][0],
+        )
         spans = map(slice, starts, starts + sizes + (not store.inputs_last_token))
         return [(store.tokens[span], store.labels[span]) for span in spans]
 
     def shortest_fit(self) -> tuple[int, int]:
         """The least `seq_len` that holds one of the dropped examples whole, and all of them."""
-        full_sizes = self._sizes(self.dropped)[1].sum(1)
+        full_sizes = self._truncation.sizes(self.dropped)[1].sum(1)
         return int(full_sizes.min()), int(full_sizes.max())
-
-    def _sides(self, examples: np.ndarray) -> np.ndarray:
-        return examples[:, None] * self.store.sides + np.arange(self.store.sides)
-
-    def _sizes(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`[examples, sides]`: the lengths after truncation (0 if dropped), and before it."""
-        sides, room = self._sides(examples), self._seq_len
-        full_sizes = self.store.positions(sides)
-        needs = (
-            self.store.needs[sides] + self.store.inputs_last_token if self.may_cut else full_sizes
-        )
-        sizes = np.minimum(full_sizes, room)
-        if self.store.sides == 2:  # They share the sequence evenly, as far as their needs allow.
-            even = np.minimum(full_sizes[:, 0], np.maximum(room // 2, room - full_sizes[:, 1]))
-            sizes[:, 0] = np.minimum(np.maximum(even, needs[:, 0]), room - needs[:, 1])
-            sizes[:, 1] = np.minimum(full_sizes[:, 1], room - sizes[:, 0])
-        return sizes * (needs.sum(1, keepdims=True) <= room), full_sizes
 
     def _pack(self, selection: Selection, pack: bool) -> dict[str, np.ndarray]:
         store, examples = self.store, selection.examples()
         assert store.labels is not None
+        if store.pictures:  # They are counted in the store's notes.
+            examples = examples[~store.pictures.is_broken[examples]]
         totals = np.zeros(len(examples), np.min_scalar_type(self._seq_len))
         is_cut, targets = np.zeros(len(examples), bool), 0
-        for start in range(0, len(examples), _BLOCK_EXAMPLES):
-            block = slice(start, start + _BLOCK_EXAMPLES)
-            sides = self._sides(examples[block])
-            sizes, full_sizes = self._sizes(examples[block])
+        for start in range(0, len(examples), BLOCK_EXAMPLES):
+            block = slice(start, start + BLOCK_EXAMPLES)
+            sides = self._truncation.sides(examples[block])
+            sizes, full_sizes = self._truncation.sizes(examples[block])
             is_short = (sizes > 0) & (sizes < full_sizes)
             totals[block], is_cut[block] = sizes.sum(1), is_short.any(1)
             targets += int(store.targets[sides[sizes == full_sizes]].sum())
@@ -191,7 +208,12 @@ class ExampleSequences:
         arrays = {"cut": examples[is_cut], "dropped": examples[totals == 0]}
         members, totals = examples[totals > 0], totals[totals > 0]
         del examples
-        if pack and len(members):
+        patches = self._truncation.totals(members)[1] if store.pictures else np.zeros(0, int)
+        arrays |= {"patches": patches.sum(keepdims=True)} if store.pictures else {}
+        if pack and patches.any():
+            order, starts = pack_two_sizes(totals, patches, self._seq_len, self._truncation.patches)
+            members = members[order]
+        elif pack and len(members):
             order, starts = best_fit(totals, self._seq_len)
             members = members[order]
         else:
@@ -207,10 +229,10 @@ class ExampleSequences:
 
 
 class Concatenated:
-    """The sequences of several parts, one part after another."""
+    """The sequences of several parts, one part after another. With a `room`, with pictures."""
 
-    def __init__(self, parts: Sequence[PackedSequences]) -> None:
-        self._parts = [part for part in parts if len(part)]
+    def __init__(self, parts: Sequence[PackedSequences], room: Room | None = None) -> None:
+        self._parts, self._room = [part for part in parts if len(part)], room
         self.starts = np.cumsum([0, *map(len, self._parts)])
 
     def __len__(self) -> int:
@@ -220,7 +242,14 @@ class Concatenated:
         owners = np.searchsorted(self.starts, np.maximum(indices, 0), "right") - 1
         read = [self._parts[i](indices[owners == i] - self.starts[i]) for i in np.unique(owners)]
         back = np.argsort(np.argsort(owners, kind="stable"))
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays)[back], *read)
+        batch = jax.tree.map(lambda *arrays: np.concatenate(arrays)[back], *read)
+        if self._room is None:
+            return batch
+        return self._room.filled(batch, [self.shown(i) if i >= 0 else [] for i in indices.tolist()])
+
+    def shown(self, index: int) -> list[Shown]:
+        owner = int(np.searchsorted(self.starts, index, "right")) - 1
+        return self._parts[owner].shown(index - int(self.starts[owner]))
 
 
 def _padding(batch_size: int, seq_len: int) -> TextBatch:

@@ -5,6 +5,7 @@ from typing import Self
 from jaxtrain.core.errors import UserError, record_files
 from jaxtrain.data.cache import hash_of
 from jaxtrain.data.config import DataConfig
+from jaxtrain.data.packing.seq_len import smaller_pictures
 from jaxtrain.data.packing.sequences import Concatenated, DocumentSequences, ExampleSequences
 from jaxtrain.data.store.holdout import Selection
 from jaxtrain.data.store.token_store import Store
@@ -27,7 +28,7 @@ class Subset:
             DocumentSequences(selection, config.seq_len, config.pack)
             if selection.store.labels is None
             else ExampleSequences(
-                selection, config.seq_len, config.pack, _overlong(selection, config)
+                selection, config.seq_len, config.pack, config.overlong, config.patches or 0
             )
             for selection in selections
         ]
@@ -43,10 +44,14 @@ class Subset:
             for part in self.examples:
                 if len(part.dropped):
                     shortest, longest = part.shortest_fit()
+                    room = more = ""
+                    if part.store.pictures:
+                        room = f" and data.patches={self.config.patches}"
+                        more = f"; set {smaller_pictures(self.config)}that and data.patches=null"
                     raise UserError(
-                        f"{self.name} has no example that fits data.seq_len={seq_len}, starting "
-                        f"with {part.store.where(part.dropped[0])}; the shortest needs "
-                        f"{shortest}, and data.seq_len={longest} holds them all"
+                        f"{self.name} has no example that fits data.seq_len={seq_len}{room}, "
+                        f"starting with {part.store.where(part.dropped[0])}; the shortest needs "
+                        f"{shortest}, and data.seq_len={longest} holds them all{more}"
                     )
             if self.overlaps:
                 raise UserError(
@@ -70,8 +75,3 @@ class Subset:
                 f"takes {seq_len + 1}; add text, or lower data.seq_len"
             )
         return self
-
-
-def _overlong(selection: Selection, config: DataConfig) -> str:
-    """By default an example is cut, unless it is scored at its last token."""
-    return config.overlong or ("drop" if selection.store.inputs_last_token else "cut")

@@ -123,6 +123,10 @@ def _hashes(store: StorePart, others: list[StorePart]) -> Iterator[tuple[int, by
         edges = store.offsets[at * sides : (at + 1) * sides + 1]
         digest = hashlib.sha256((edges - edges[0]).data)
         digest.update(store.tokens[edges[0] : edges[-1]].astype(np.uint32).data)
+        if store.pictures:
+            table = store.pictures.table
+            shown = table.uses[table.ends[at * sides] : table.ends[(at + 1) * sides]]
+            digest.update(table.hashes[shown].data)
         yield at, digest.digest()
 
 
@@ -157,7 +161,7 @@ def _choose_together(
     for store in stores:
         found, starts = _find(store, *chosen.T).T
         at, ends = found * store.sides, store.offsets[(found + 1) * store.sides]
-        np.add.at(sizes, np.searchsorted(keys, store.keys[at]), ends - starts)
+        np.add.at(sizes, np.searchsorted(keys, store.groups[at]), ends - starts)
     order = np.argsort(rank, kind="stable")
     order = order[sizes[order] <= cap]
     return chosen[np.sort(order[np.cumsum(sizes[order]) <= cap])]
@@ -182,7 +186,7 @@ def _choose(
     These are whole examples, the ones with the smallest keys. A pair has its chosen side's key,
     so `sft` and `dpo` hold out the same.
     """
-    keys, offsets = store.keys[:: store.sides], store.offsets[:: store.sides]
+    keys, offsets = store.groups[:: store.sides], store.offsets[:: store.sides]
     count, tokens = int(share * len(store)), int(token_share * int(offsets[-1]))
     if store.labels is None:  # One document may be most of a corpus.
         limit = min(limit, 2 * max(tokens, int(share * int(offsets[-1]))))
@@ -208,7 +212,7 @@ def _choose(
 
 
 def _find(store: StorePart, keys: np.ndarray, tails: np.ndarray) -> np.ndarray:
-    own, offsets = store.keys[:: store.sides], store.offsets[:: store.sides]
+    own, offsets = store.groups[:: store.sides], store.offsets[:: store.sides]
     found = np.flatnonzero(np.isin(own, keys.astype(own.dtype)))
     starts = offsets[found + 1] - tails[np.searchsorted(keys, own[found])]
     return np.stack([found, np.maximum(starts, offsets[found])], axis=1)

@@ -23,7 +23,7 @@ def store_of(blocks: list[TokenBlock], encoder: Encoder, files: list[Path], side
         for text, (count, places) in encoder.notes.items()
     }
     ids = (a for part in parts for a in (part.tokens, part.labels) if a is not None)
-    return Store(parts, encoder.kinds, notes, max((int(a.max()) for a in ids), default=0))
+    return Store(parts, encoder.kinds, notes, max((int(a[:].max()) for a in ids), default=0))
 
 
 def _part(blocks: list[TokenBlock], files: list[Path], sides: int) -> StorePart:

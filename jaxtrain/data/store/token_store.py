@@ -29,6 +29,15 @@ from jaxtrain.data.example_types import IGNORE_INDEX
 from jaxtrain.data.readers import ReadOptions, format_of
 from jaxtrain.data.readers.megatron import is_megatron, map_tokens, open_megatron, underlying_files
 from jaxtrain.data.reading import Reading, reading_of
+from jaxtrain.data.store.part_pictures import PartPictures, Repeated, arrange
+from jaxtrain.data.store.picture_list import (
+    PictureList,
+    PictureWriter,
+    cached_by_pictures,
+    has_pictures,
+    picture_key,
+)
+from jaxtrain.data.store.picture_table import PictureTable
 from jaxtrain.data.tokenization.encoder import LARGEST_ID, Encoder, TokenBlock, locate
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 
@@ -44,7 +53,7 @@ _MAPS_PER_PAIR = 8
 _BLOCK_TOKENS = 2**22
 _FLUSHED_BYTES = 2**17
 _DTYPES = {
-    **{"offsets": "<i8", "keys": "<u4", "undesirable": "?"},
+    **{"offsets": "<i8", "keys": "<u4", "undesirable": "?", "picture_places": "<i8"},
     **dict.fromkeys(("labels", "needs", "targets"), "<i4"),
 }
 
@@ -53,14 +62,14 @@ _DTYPES = {
 class StorePart:
     """A store's documents, or its whole examples. A pair is two segments, the chosen one first."""
 
-    tokens: np.ndarray
+    tokens: np.ndarray | Repeated
     offsets: np.ndarray
     """Where each segment starts, and where the last ends."""
     keys: np.ndarray
     """A CRC-32 of each segment's tokens or, if it has a label, of its prompt's."""
     digest: str = ""
     sides: int = 1
-    labels: np.ndarray | None = None
+    labels: np.ndarray | Repeated | None = None
     """Unshifted labels. Only whole examples have these, `needs` and `targets`."""
     needs: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     """The shortest length to which each segment can be truncated and keep a target."""
@@ -74,6 +83,10 @@ class StorePart:
     """The examples' locations, for a part that is in memory and has no `path`."""
     inputs_last_token: bool = False
     """Whether a segment of n tokens takes n positions of a sequence, and not n - 1."""
+    picture_places: np.ndarray | None = None
+    """Where the store has each picture's one token."""
+    pictures: PartPictures | None = None
+    """With these, all else counts a picture as the tokens that it takes."""
 
     def __len__(self) -> int:
         return (len(self.offsets) - 1) // self.sides
@@ -82,6 +95,26 @@ class StorePart:
     def record(self) -> Path:
         """The store's `store.json`, whose permissions are no wider than those of `files`."""
         return self.path / "store.json"
+
+    @property
+    def groups(self) -> np.ndarray:
+        """The keys by which examples are held out: those of one picture have the same."""
+        return self.pictures.groups if self.pictures else self.keys
+
+    def with_pictures(self, table: PictureTable) -> "StorePart":
+        """The part of a store as it was written, with what its pictures turn out to be."""
+        places, tokens, labels = self.picture_places, self.tokens, self.labels
+        if places is None:
+            return self
+        assert isinstance(tokens, np.ndarray)
+        assert isinstance(labels, np.ndarray)
+        digest = hash_of([self.digest, table.digest, table.form.merge, table.form.extra_tokens])
+        compute = partial(arrange, table, places, self.offsets, self.needs, self.keys, self.sides)
+        arrays = cached_arrays("layouts", [digest, self.sides], compute, [self.record])
+        pictures, length = PartPictures(table, arrays), int(arrays["offsets"][-1])
+        own: Json = {name: np.asarray(arrays[name]) for name in ("offsets", "needs", "keys")}
+        own["tokens"], own["labels"] = (Repeated(a, pictures, length) for a in (tokens, labels))
+        return replace(self, digest=digest, pictures=pictures, **own)
 
     def positions(self, segments: np.ndarray) -> np.ndarray:
         """How many positions of a sequence each of these segments takes."""
@@ -168,7 +201,14 @@ def build_store(
         earlier := find_cached("tokens", [*key, _EARLIER_TOKEN_RULES], read, snapshot.files)
     ):
         return earlier
-    return cached("tokens", [*key, TOKEN_RULES], write, read, snapshot.files)
+    more = partial(picture_key, files, options, form := tokenizer.picture_format)
+    key.append(TOKEN_RULES)
+    store = cached_by_pictures("tokens", key, options, more, write, read, snapshot.files)
+    if not (form and store.parts and has_pictures(folder := store.parts[0].path)):
+        return store
+    table = PictureTable(folder, files, options, form)
+    parts = [part.with_pictures(table) for part in store.parts]
+    return replace(store, parts=parts, notes=store.notes | table.notes)
 
 
 def _megatron_store(file: Path) -> Store:
@@ -215,6 +255,8 @@ def read_store(path: Path, files: list[Path], tokens: np.ndarray | None = None) 
         parts.append(
             StorePart(**arrays, digest=part["digest"], sides=part["sides"], path=path, files=files)
         )
+    if has_pictures(path):
+        PictureList(path, files)  # It is checked as it is opened.
     notes = {}
     for text, (count, kept) in metadata["notes"].items():
         places = [kept] if isinstance(kept, str) else kept  # Version 1 kept only the first.
@@ -235,7 +277,14 @@ def _write(path: Path, blocks: Iterable[TokenBlock], vocab_size: int | None, sid
         writers = {
             name: _Writer(path / name, vocab_size, stack) for name in ("documents", "examples")
         }
+        pictures = stack.enter_context(PictureWriter(path))
         for block in blocks:
+            if block.pictures:
+                places = [place for place in block.locations for _ in range(sides)]
+                for refs, place in zip(block.pictures, places, strict=True):
+                    pictures.add(refs, place)
+            elif block.labels is not None:
+                pictures.skip(len(block.ends))
             writers["documents" if block.labels is None else "examples"].add(block)
             if time.monotonic() > reported_at + _REPORT_SECONDS:
                 log.info("%s tokens so far", f"{sum(w.count for w in writers.values()):,}")
@@ -271,6 +320,9 @@ class _Writer:
             keys = prompt_keys(block)
         self._append("keys", keys)
         self._append("offsets", self.count + block.ends)
+        if block.picture_places:
+            self._hashes.setdefault("picture_places", hashlib.sha256())
+            self._append("picture_places", np.add(self.count, block.picture_places))
         self.count += len(block.ids)
 
         if block.labels is not None:

@@ -40,6 +40,11 @@ from jaxtrain.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
+_NO_PICTURES = (
+    "streamed data takes no pictures, since their sizes must be known before the run; set "
+    "data.stream=false, or give a datasets.Dataset for an IterableDataset"
+)
+
 
 class TextSource:
     """One source of a mixture: its shards, and its head, which is read at once."""
@@ -206,6 +211,8 @@ def prepare_streamed(
         )
     if config.sources()[1:] and config.sources()[0].weight is None:
         raise UserError("streams have no sizes to be mixed by; give each of data.train a weight")
+    if config.picture_format:
+        config = config.with_pictures(_NO_PICTURES)
     with explain_failures("reading data.train"), explain_os_errors("prepare the data", UserError):
         inputs, tokenizer = find_inputs(config, catalog.find), load_tokenizer(config)
         catalog.read_held_out(inputs)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import compress, groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +20,9 @@ from jaxtrain.data.example_types import (
     Labelled,
     Preference,
     Tokens,
+    pictures_in,
 )
+from jaxtrain.data.pictures.reference import PictureRef
 from jaxtrain.data.prefetch import prefetch_map
 from jaxtrain.data.readers import ReadOptions, read_examples
 from jaxtrain.data.readers.decoding import CHUNK_CHARS
@@ -35,6 +37,7 @@ LOCATIONS_KEPT = 3
 
 _BATCH_CHARS = 2**21
 _CONTEXT_CHARS = 64
+_PICTURE_BYTES_A_CHAR = 32
 _SKIPPED = "were skipped, since they cannot be tokenised as they are"
 
 # The last place to cut, best first: the end of a word, then the end of one before punctuation.
@@ -54,6 +57,10 @@ class TokenBlock(NamedTuple):
     """Each example's location in its file."""
     undesirable: Sequence[bool] = ()
     """For each example, whether its reply is one to avoid. Only `kto` has these."""
+    pictures: Sequence[tuple[PictureRef, ...]] = ()
+    """For each end, the pictures before it, if the block has any. Each has one token."""
+    picture_places: Sequence[int] = ()
+    """The offset of each picture's token."""
 
 
 class Piece(NamedTuple):
@@ -97,6 +104,7 @@ class Encoder:
         self._tokenizer, self._objective = tokenizer, objective
         self._reading = reading_of(objective)
         self._write_chat = ChatLayouts(tokenizer, self._reading).write
+        self._picture_ids: list[int] = []
         self._names = [*map(str, files)]
         self.kinds: set[str] = set()
         """The names of the types of example that have been read."""
@@ -158,10 +166,14 @@ class Encoder:
                 except TemplateError as error:
                     self._note(*self._skipped(location, f"the chat template {error}"))
                     continue
+                if pictures_in(example):  # Here, since a template renders for one thread at a time.
+                    self._picture_ids = self._picture_ids or tokenizer.picture_ids()
                 for text in dict.fromkeys(found) if found else ():
                     self._note(text, location)
                 # Where batches end is in the digest of labelled examples, so this must stay.
                 size = 3 * sum([len(side.text) for side in sides])
+                for source, *_ in pictures_in(example):  # A batch holds the inline ones.
+                    size += len(source) // _PICTURE_BYTES_A_CHAR if type(source) is bytes else 0
                 yield _Rendered(location, sides, undesirable), size
 
     def _checked(self, where: str, unit: Unit) -> tuple[_Unlabelled, tuple[bool, ...]]:
@@ -222,6 +234,10 @@ class Encoder:
     def _encode_examples(self, examples: list[_Rendered], notes: _Notes) -> TokenBlock | None:
         sides = [side for example in examples for side in example.sides]
         ids, labels, offsets, faults = labelled(sides, self._tokenizer)
+        shown = [getattr(side, "pictures", ()) for side in sides]
+        is_picture = (
+            self._mask_pictures(shown, ids, labels, offsets, faults) if any(shown) else None
+        )
         # A side's first token is no target, since nothing comes before it.
         starts, targets = offsets[:-1], np.append(np.flatnonzero(labels != IGNORE_INDEX), len(ids))
         firsts = targets.take(targets.searchsorted(starts + 1), mode="clip")
@@ -234,6 +250,7 @@ class Encoder:
                 chosen, rejected = (ids[offsets[i] : offsets[i + 1]] for i in (at, at + 1))
                 shared[at:end] = common_prefix(chosen, rejected)
                 is_same = len(chosen) == len(rejected) == shared[at]
+                is_same = is_same and _sources(shown[at]) == _sources(shown[at + 1])
             if fault := faults and (faults.get(at) or faults.get(end - 1)):
                 notes.append(self._skipped(location, fault))
             elif is_same:
@@ -254,7 +271,30 @@ class Encoder:
         if not is_kept.all():
             ids, labels = (tokens[np.repeat(is_kept, sizes)] for tokens in (ids, labels))
         ends = np.cumsum(sizes[is_kept])
-        return TokenBlock(ids, ends, labels, needs[is_kept].tolist(), locations, undesirable)
+        block = TokenBlock(ids, ends, labels, needs[is_kept].tolist(), locations, undesirable)
+        if is_picture is None:
+            return block
+        places = np.flatnonzero(is_picture[np.repeat(is_kept, sizes)]).tolist()
+        return block._replace(pictures=[*compress(shown, is_kept)], picture_places=places)
+
+    def _mask_pictures(
+        self,
+        shown: list[tuple[PictureRef, ...]],
+        ids: np.ndarray,
+        labels: np.ndarray,
+        offsets: np.ndarray,
+        faults: dict[int, str],
+    ) -> np.ndarray:
+        """Makes no picture's token or marker a target, and gives where the pictures' tokens are."""
+        counts = np.array([*map(len, shown)])
+        has_any = np.repeat(counts > 0, np.diff(offsets))
+        token, *markers = self._picture_ids
+        is_picture = has_any & (ids == token)
+        labels[is_picture | (has_any & np.isin(ids, markers))] = IGNORE_INDEX
+        found = np.diff(np.flatnonzero(is_picture).searchsorted(offsets))
+        for at in np.flatnonzero(found != counts).tolist():
+            faults[at] = f"its text has {found[at]} place(s) for {counts[at]} picture(s)"
+        return is_picture
 
     def _location(self, number: int, where: str) -> str:
         return f"{number} {where.replace(self._names[number], '{}', 1)}"
@@ -294,6 +334,10 @@ def _outside(tokens: Collection[str], text: str, cut: int) -> int:
         if (start := min((at for at in starts if at >= 0), default=cut)) == cut:
             return cut
         cut = start
+
+
+def _sources(pictures: tuple[PictureRef, ...]) -> list[object]:
+    return [picture.source for picture in pictures]
 
 
 def _as_block(documents: list[np.ndarray]) -> TokenBlock:

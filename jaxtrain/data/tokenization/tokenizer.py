@@ -220,6 +220,13 @@ class Tokenizer:
             self._picture_chats[name] = PictureChat(*facts, form, *self.spell([form.token]))
         return self._picture_chats[name]
 
+    def picture_ids(self) -> list[int]:
+        """The id of a picture's tokens, and then those of the markers around them."""
+        tokens = self.picture_chat().picture_tokens.tokens
+        assert self.picture_format
+        ids = (self.picture_format.token, *map(self.added_id, tokens))
+        return [index for index in dict.fromkeys(ids) if index is not None]
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, with special tokens, and U+FFFD for broken UTF-8 or an unknown id."""
         runs = groupby(map(int, ids), lambda i: 0 <= i < self.vocab_size and i not in self._garbled)
