@@ -9,10 +9,10 @@ from jax.sharding import Sharding
 
 from jaxtrain.config import Config
 from jaxtrain.config.prefixes import with_sampled_prefixes
-from jaxtrain.config.rl_batches import abstract_rollouts
 from jaxtrain.config.schema import amend
+from jaxtrain.config.text_batches import abstract_text
 from jaxtrain.core import user_code
-from jaxtrain.core.batch import Batch, TextBatch
+from jaxtrain.core.batch import Batch
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.hub import Repository
 from jaxtrain.core.types import Json
@@ -223,9 +223,7 @@ def abstract_batch(
     """The shapes of a batch of `size` examples."""
     if isinstance(corpus, Dataset):
         return corpus.abstract(size, sharding)
-    if config.grpo:
-        return abstract_rollouts(config, size, sharding)
-    return TextBatch.abstract(size, config.data.seq_len, sharding)
+    return abstract_text(config, size, sharding)
 
 
 def _prepare_text(
