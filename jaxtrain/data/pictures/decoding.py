@@ -121,7 +121,7 @@ def _orientation(image: Any) -> int:
             _find_late_exif(image)
         # PNG's own method would decode the pixels.
         if (number := Image.Image.getexif(image).get(ORIENTATION)) in _TURNS:
-            return int(number)  # type: ignore[arg-type]
+            return int(number)
     return 1
 
 

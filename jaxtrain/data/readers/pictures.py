@@ -110,7 +110,9 @@ def _placed(side: Side, values: list[object], origin: Origin) -> Side:
     if refusal := origin.options.picture_refusal:
         raise UserError(f"it has a picture, and {refusal}")
     is_chat = isinstance(side, Conversation)
-    marked = {at: with_tags_as_slots(text, is_chat) for at, text in texts.items()}
+    marked: dict[int, Illustrated] = {
+        at: with_tags_as_slots(text, is_chat) for at, text in texts.items()
+    }
     if first >= 0 and not any(text.slots for text in marked.values()):
         marked[first] = Illustrated(PICTURE * len(values) + marked[first], [Slot()] * len(values))
     pictures = _references([*chain(*(text.slots for text in marked.values()))], values, origin)

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
 from jaxtrain.data.example_types import (
+    PICTURE,
     Completion,
     Conversation,
     Example,
@@ -125,10 +126,13 @@ class RecordParser:
         fields = self._fields(schema, values)
         example = bare = schema.build(fields)
         if schema is not TOKENS:
-            _check_characters(str(fields["text"]) if schema is TEXT else _all_text(example))
+            _check_characters(text := str(fields["text"]) if schema is TEXT else _all_text(example))
+            has_marks = schema is not TEXT and (
+                PICTURE in text or (self._finds_tags and TAG in text)
+            )
             if "images" in values:
                 fields["images"] = values["images"]
-            if schema is not TEXT or "images" in values:
+            if has_marks or "images" in values:
                 example = _with_pictures(example, fields, Origin(where, path, self.keys.options))
         has_pictures = example is not bare
 
