@@ -20,6 +20,7 @@ RECORD_KEYS = (*_READER_KEYS, "template_args", "reasoning")
 TOKENIZER_KEYS = ("tokenizer", "eos_token", "chat_template")
 _TEXT_KEYS = (
     *("columns", *RECORD_KEYS, *TOKENIZER_KEYS, "new_tokens", "pack", "stream", "shuffle_buffer"),
+    *("image_folder", "image_urls"),
 )
 _IMAGE_KEYS = ("image_size", "channels", "classes")
 

@@ -7,6 +7,7 @@ import posixpath
 import re
 import reprlib
 import sys
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -171,7 +172,7 @@ def _located(text: str, folders: Sequence[Folder]) -> Path | str:
     if text[:7].lower() == "file://":
         # Programs write both file://{path} and real URIs, in which a space is %20.
         path = re.sub("^localhost/", "/", text[7:])
-        return _first_found([path, unquote(path, errors="surrogateescape")], folders)
+        return _first_found(path, unquote(path, errors="surrogateescape"), folders)
     if _is_on_the_web(text.strip()):
         return text.strip()
     remote = folders[0] if isinstance(folders[0], str) else None
@@ -183,18 +184,21 @@ def _located(text: str, folders: Sequence[Folder]) -> Path | str:
             "store or the hub, set data.image_folder to a folder of its bucket or repository"
         )
     if remote is None or text.startswith("/"):
-        return _first_found([text, text.replace("\\", "/")], folders)
-    root, path = _root_of(remote), text.replace("\\", "/")
+        return _first_found(text, text.strip().replace("\\", "/"), folders)
+    root, path = _root_of(remote), text.strip().replace("\\", "/")
     inside = posixpath.join(remote[len(root) :], quote(path) if _is_on_the_web(root) else path)
     return root + posixpath.normpath(f"/{inside.lstrip('/')}")
 
 
-def _first_found(spellings: list[str], folders: Sequence[Folder]) -> Path:
+def _first_found(written: str, meant: str, folders: Sequence[Folder]) -> Path:
+    """The file of a path as it is `written` or, unless that exists, as it is likely `meant`."""
+    # macOS may write an accent apart from its letter, in the record or in the file's name.
+    spellings = written, meant, *(unicodedata.normalize(form, meant) for form in ("NFC", "NFD"))
     local = [folder for folder in folders if isinstance(folder, Path)] or [Path()]
     paths = [(folder / name).absolute() for folder in local for name in dict.fromkeys(spellings)]
     if len(paths) == 1:
         return paths[0]
-    return next(filter(os.path.lexists, paths), (local[0] / spellings[-1]).absolute())
+    return next(filter(os.path.lexists, paths), (local[0] / meant).absolute())
 
 
 def _root_of(url: str) -> str:

@@ -93,7 +93,8 @@ def slot_of(part: Json, ignored: Collection[str]) -> Slot:
     """The picture of a content part, in the spelling of transformers, OpenAI or Anthropic."""
     fields = {k: v for k, v in part.items() if k != "type" and not is_absent(v)}
     position = fields.pop("index", None)
-    if position is not None and (type(position) is bool or position not in range(2**16)):
+    # A table may have made it a float, or text.
+    if position is not None and not re.fullmatch(r"\d{1,9}(\.0)?", str(position)):
         raise UserError(f'a picture\'s "index" must be 0 or more; found {position!r:.40}')
     given = {key: fields.pop(key) for key in _SOURCES if key in fields}
     for key, value in fields.items():
@@ -110,7 +111,7 @@ def slot_of(part: Json, ignored: Collection[str]) -> Slot:
     if len(given) > 1:
         raise UserError(f"a part gives its picture under each of {[*given]}; keep one")
     if not given:
-        return Slot(None, None if position is None else int(position))
+        return Slot(None, None if position is None else int(float(position)))
     ((key, value),) = given.items()
     if isinstance(value, dict):
         return slot_of(value, ignored)

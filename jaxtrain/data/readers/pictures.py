@@ -119,7 +119,7 @@ def _placed(side: Side, values: list[object], origin: Origin) -> Side:
     if isinstance(side, Completion):
         return Completion(str(marked[0]), str(Illustrated(side.completion, ())), pictures)
     messages = [
-        turn | {"content": _parts(marked[at])} if at in marked and marked[at].slots else turn
+        turn | {"content": as_parts(marked[at])} if at in marked and marked[at].slots else turn
         for at, turn in enumerate(side.messages)
     ]
     return side._replace(messages=messages, pictures=pictures)
@@ -169,7 +169,8 @@ def _count_error(listed: list[PictureRef], places: int, indices: list[int]) -> U
     )
 
 
-def _parts(text: str) -> list[Json]:
+def as_parts(text: str) -> list[Json]:
+    """A text with `PICTURE` in it as the content of a turn."""
     return [
         {"type": "image"} if piece == PICTURE else {"type": "text", "text": piece}
         for piece in _AT_PICTURES.split(str(text))

@@ -20,7 +20,6 @@ from jaxtrain.data.example_types import (
     Labelled,
     Preference,
     Tokens,
-    text_of,
 )
 from jaxtrain.data.readers import column_hints, json_text, schemas
 from jaxtrain.data.readers.decoding import ENCODING_FIX, first_surrogate
@@ -37,6 +36,7 @@ from jaxtrain.data.readers.metadata import (
 from jaxtrain.data.readers.origin import Origin
 from jaxtrain.data.readers.picture_parts import RESIZING_KEYS, TAG, listed_pictures
 from jaxtrain.data.readers.pictures import BadPicture, finds_tags, placed
+from jaxtrain.data.readers.repeats import has_the_question, is_duplicate
 from jaxtrain.data.readers.schemas import PAIR, PROMPTS, SCHEMAS, TEXT, TOKENS, Fields, Schema
 from jaxtrain.data.reading import REPLIES, Reading
 
@@ -45,7 +45,6 @@ _PYTHONS_MESSAGES = re.compile(r"\s*\[\s*\{.*'(role|from)':\s*'.*\}\s*\]\s*", re
 _NO_HEADING = re.compile(r"[.?!]\s*$|.{40}|^#.*:|^column \d+$")
 _SWITCHES = ("on", "off", "true", "false", "none", "low", "medium", "high")
 _all_text = json.JSONEncoder(ensure_ascii=False, default=str).encode
-_OPENING_CHARS = 40
 
 
 class ParsedRecord(NamedTuple):
@@ -148,7 +147,7 @@ class RecordParser:
         left = [key for name, key in keys.items() if name not in fields] + unknown
         left = [key for key in left if self._has_content(key, record[key], schema, example)]
         if has_pictures:
-            left = [key for key in left if not _is_duplicate(record[key], bare)]
+            left = [key for key in left if not is_duplicate(record[key], bare)]
             left += [key for key in RESIZING_KEYS if record.get(key) and key not in fields.ignored]
         others = [key for key in left if self._is_second_schema(key, record, schema, example)]
         left = [key for key in left if key not in others]
@@ -237,7 +236,7 @@ class RecordParser:
         if normalized(key) == "mask":
             # NeMo names the roles that are not trained on.
             return not set(re.findall(r"\w+", str(value).lower())) <= {"user", "system"}
-        return not _is_duplicate(value, example)
+        return not is_duplicate(value, example)
 
     def _is_second_schema(self, key: str, record: Json, schema: Schema, example: Example) -> bool:
         name, names = standard_name(key), set(map(standard_name, record))
@@ -247,7 +246,7 @@ class RecordParser:
             return True
         if name in ("text", "prompt", "instruction") and isinstance(record[key], str):
             # It may as well be a passage that the question is about.
-            return _has_the_question(record[key], example)
+            return has_the_question(record[key], example)
         return is_of_a_whole and (
             any(name in other.required for other in complete)
             or (name in (*PROMPTS, "input") and schema is PAIR)
@@ -367,34 +366,3 @@ def _check_characters(text: str) -> None:
         byte = f"0x{ord(text[at]) & 0xFF:02x}"
         raise UserError(f"the text has the stray byte {byte}; {ENCODING_FIX}")
     raise UserError(f"the text has half of a UTF-16 pair, {text[at]!r}; remove it")
-
-
-def _is_duplicate(value: object, example: Example) -> bool:
-    """Whether `value` is the text of one of the example's turns, or a list of such turns."""
-    if isinstance(value, list):
-        return all(isinstance(t, dict) and _is_duplicate(t.get("content"), example) for t in value)
-    return isinstance(value, str) and value.strip() in [text.strip() for _, text in _turns(example)]
-
-
-def _has_the_question(text: str, example: Example) -> bool:
-    """Whether `text` is one of the example's questions: formatted, truncated or respelt."""
-    letters = _letters(text)
-    return any(
-        asked[:_OPENING_CHARS] in letters or letters[:_OPENING_CHARS] in asked
-        for role, said in _turns(example)
-        if role == "user" and (asked := _letters(said.strip().partition("\n")[0]) or _letters(said))
-    )
-
-
-def _turns(example: Example) -> list[tuple[str, str]]:
-    if isinstance(example, Preference):
-        return _turns(example.chosen) + _turns(example.rejected)
-    if isinstance(example, Completion):
-        return [("user", example.prompt), ("assistant", example.completion)]
-    if isinstance(example, Conversation):
-        return [(turn["role"], text_of(turn["content"])) for turn in example.messages]
-    return []
-
-
-def _letters(text: str) -> str:
-    return re.sub(r"\W+", "", text).casefold()

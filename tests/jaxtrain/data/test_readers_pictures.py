@@ -83,7 +83,7 @@ def read(*records, suffix="jsonl", **options):
         ({"messages": [Q, A], "system": "s", "images": [*"xy"]}, ["s", "@@q", "a", "x", "y"]),
         (asking(text("q\n"), IMAGE, images=["x"]), ["q\n@", "a", "x"]),
         (
-            asking(IMAGE | {"index": 1}, text("q"), IMAGE | {"index": 0}, images=[*"xy"]),
+            asking(IMAGE | {"index": 1.0}, text("q"), IMAGE | {"index": 0.0}, images=[*"xy"]),
             ["@q@", "a", "y", "x"],
         ),
         (asking(IMAGE, IMAGE | {"path": "y"}, IMAGE, images=[*"xz"]), ["@@@", "a", *"xyz"]),
@@ -230,6 +230,8 @@ def test_paths_are_relative_to_the_file_its_link_or_the_named_folder():
     assert found("snapshot/a.jsonl.gz") == ["snapshot/x", "blobs/y", "snapshot/z", "a b"]
     assert found("snapshot/a.jsonl.gz", image_folder="p") == ["p/x", "p/y", "p/z", "a b"]
     assert found(Records.of_list("data", [llava("q", Path("x"))]).path) == ["x"]
+    Path("\xe9").touch()
+    assert found(write_records(llava("q", " e\u0301"))) == ["\xe9"]
     (example,) = read(llava("q", "../d\\x 1.png"), image_folder="s3://bucket/a/b/")
     assert example.pictures[0].source == "s3://bucket/a/d/x 1.png"
 
