@@ -57,8 +57,10 @@ class MLP(nnx.Module):
             and (backend != "auto" or swiglu.resolve_backend(backend, call) == "mosaic")
         ):
             return fused_mlp(x, (self.gate, self.up, self.down), backend)
-        hidden = (self.up(x), None) if self.gate is None else apply_together(x, self.gate, self.up)
-        return self.down(activated(*hidden, self.activation))
+        hidden, factor = (
+            (self.up(x), None) if self.gate is None else apply_together(x, self.gate, self.up)
+        )
+        return self.down(activated(hidden, factor, self.activation))
 
     def fused_call(self, tokens: int, dtype: str) -> swiglu.Call | None:
         """A device's call of the fused kernel, or None if that would not compute this MLP."""

@@ -136,12 +136,12 @@ class TowerConfig(Section):
 
     def _check_effects(self) -> None:
         needs = {
-            "resize=native": (self.resize == "native", "min_pixels", "max_pixels"),
-            "projector=mlp": (self.projector == "mlp", "projector_bias"),
-            "projector=merger": (self.projector == "merger", "deepstack_layers"),
-            "projector=mlp or merger": (self.projector != "pooled", "projector_activation"),
+            "resize=native": (self.resize == "native", ["min_pixels", "max_pixels"]),
+            "projector=mlp": (self.projector == "mlp", ["projector_bias"]),
+            "projector=merger": (self.projector == "merger", ["deepstack_layers"]),
+            "projector=mlp or merger": (self.projector != "pooled", ["projector_activation"]),
         }
-        for needed, (is_met, *keys) in needs.items():
+        for needed, (is_met, keys) in needs.items():
             if not is_met and (key := self.first_set(*keys)):
                 raise ValueError(f"model.vision.{key} needs model.vision.{needed}; leave it out")
 

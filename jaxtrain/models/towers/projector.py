@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxtrain.models.layers.linear import Linear, with_dropout
 from jaxtrain.models.layers.mlp import activated
-from jaxtrain.models.layers.norm import LayerNorm, Norm, RMSNorm
+from jaxtrain.models.layers.norm import LayerNorm, RMSNorm
 from jaxtrain.models.towers.config import TowerConfig
 from jaxtrain.parallel.rules import Names, constrain
 
@@ -28,7 +28,7 @@ class Projector(nnx.Module):
         self.square, self.activation = config.merge**2, config.projector_activation
         features = config.dim * (1 if is_early else len(config.states))
         merged, bias = self.square * features, config.projector_bias
-        norm: Norm | None = None
+        norm: RMSNorm | LayerNorm | None = None
         if config.projector == "pooled":
             norm, up = RMSNorm(features, config.norm_eps, offset=1.0), None
             self.down = linear(features, dim, (None, "embed"), bias=False)

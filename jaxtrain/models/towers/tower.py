@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import call
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,8 @@ class Tower(nnx.Module):
         rope = Rope(dim // config.heads // 2, _THETA) if config.tower == "qwen3_vl" else None
 
         def block(rngs: nnx.Rngs) -> Block:
-            attention, mlp = encoder_parts(config, std, rngs, config.activation, bias=True)
+            sizes = (config.layers, dim, config.heads, config.mlp_dim)
+            attention, mlp = encoder_parts(sizes, std, rngs, config.activation, bias=True)
             attention.rope = rope
             return Block(norm(), attention, norm(), mlp, dropout=0.0)
 
@@ -65,11 +67,10 @@ class Tower(nnx.Module):
             n - 1: partial(keep, n) for n in (*config.states, *early) if n
         }
         if layers := [*self.layers[: config.depth]]:
-            execute_blocks(
-                Block.__call__, layers, Stream(states[0], {}), context, execution, after=after
-            )
+            execute_blocks(call, layers, Stream(states[0], {}), context, execution, after=after)
         x = jnp.hstack([states[count] for count in config.states])
-        return [self.norm(x) if self.norm and config.ends_in_norm else x, *map(states.get, early)]
+        x = self.norm(x) if self.norm and config.ends_in_norm else x
+        return [x, *(states[count] for count in early)]
 
     def _embed(self, patches: Patches, dtype: jnp.dtype) -> jax.Array:
         """The first block's input. A kernel's rows go by channel, frame, row and column."""

@@ -20,7 +20,6 @@ from jaxtrain.models.layers.weights import weight
 from jaxtrain.models.linear_attention_config import Init
 from jaxtrain.models.run_blocks import Blocks, execution_of, run_blocks
 from jaxtrain.models.sizes import Heads, Layers, Width, check_divisor
-from jaxtrain.models.towers.config import TowerConfig
 from jaxtrain.models.vision.base import VisionConfig
 from jaxtrain.parallel.rules import check_divides, constrain, shards
 from kernels_pallas.attention import Call, Mask
@@ -68,20 +67,25 @@ class PatchesConfig(VisionConfig):
         return [Call(batch // shards("rows"), *shape, dtype) for shape in shapes]
 
     def parts(self, rngs: nnx.Rngs) -> tuple[Attention, MLP]:
-        return encoder_parts(self, self.init_std, rngs, "gelu_tanh", bias=False)
+        sizes = (self.layers, self.dim, self.heads, self.mlp_dim)
+        return encoder_parts(sizes, self.init_std, rngs, "gelu_tanh", bias=False)
 
 
 def encoder_parts(
-    sizes: PatchesConfig | TowerConfig,
+    sizes: tuple[int, int, int, int],
     std: float,
     rngs: nnx.Rngs,
     activation: TowerActivation,
     bias: bool,
 ) -> tuple[Attention, MLP]:
-    """A block's layers. `bias` is for the queries, keys and values: the others all have one."""
-    init = Init(std=std, out_std=std / (2 * sizes.layers) ** 0.5, rngs=rngs)
-    shape = (sizes.dim, sizes.heads, sizes.heads, sizes.dim // sizes.heads)
-    mlp = MLP(sizes.dim, sizes.mlp_dim, activation, is_gated=False, bias=True, **init)
+    """A block's layers, of the `sizes` layers, dim, heads and MLP dim.
+
+    `bias` is for the queries, keys and values. The other matrices always have one.
+    """
+    layers, dim, heads, mlp_dim = sizes
+    init = Init(std=std, out_std=std / (2 * layers) ** 0.5, rngs=rngs)
+    shape = (dim, heads, heads, dim // heads)
+    mlp = MLP(dim, mlp_dim, activation, is_gated=False, bias=True, **init)
     return Attention(*shape, bias=bias, out_bias=True, **init), mlp
 
 
