@@ -22,6 +22,8 @@ DEEPSEEK_V3 = Call(2, 4096, 4096, 128, 128, 192, 128, "bfloat16", causal=True)
 QWEN_3_5 = Call(2, 8192, 8192, 16, 4, 256, 256, "bfloat16", causal=True)
 GPT_OSS = Call(2, 8192, 8192, 64, 8, 64, 64, "bfloat16", causal=True, window=128, has_sinks=True)
 GEMMA_2 = replace(QWEN_3_5, kv_heads=8, window=4096, soft_cap=50.0)
+GEMMA_3 = replace(QWEN_3_5, kv_heads=8, window=1024, segments=True, ahead=True)
+SIGLIP = Call(16, 729, 729, 16, 16, 72, 72, "bfloat16", segments=True)
 ODD = Call(2, 1001, 1001, 6, 2, 128, 128, "bfloat16", causal=True)
 
 CHECKS = {
@@ -37,12 +39,15 @@ CHECKS = {
     "no mask, float16": replace(LLAMA_1B, causal=False, dtype="float16"),
     "window, odd length": replace(ODD, window=300),
     "ring block": replace(ODD, kv_len=515, segments=True, positions=True, needs_lse=True),
+    "pictures both ways, a window, dim 256": GEMMA_3,
+    "a tower, dim 72": SIGLIP,
 }
 TIMINGS = {
     "causal, dim 128": replace(LLAMA_8B, batch=1),
     "16 documents, dim 128": replace(LLAMA_8B, batch=1, segments=True),
     "causal, dim 64": LLAMA_1B,
     "16 documents, dim 64": replace(LLAMA_1B, segments=True),
+    "a tower, 16 pictures, dim 72": replace(SIGLIP, batch=1, q_len=8192, kv_len=8192),
 }
 VARIANT_TIMINGS = {
     "causal, dim 256": QWEN_3_5,
@@ -66,12 +71,12 @@ def check(case: str, call: Call) -> bool:
 def measure(case: str, call: Call) -> bool:
     """TFLOP/s counts visible pairs only: 2 matmuls forward, and 5 backward as is customary.
 
-    The baseline is causal over the whole row, whatever the documents: cuDNN's, if it runs here.
+    The baseline is over the whole row, whatever the documents: cuDNN's, if it runs here.
     It has no soft cap and no sinks. A backward pass in five matmuls is timed beside that in seven.
     """
     whole_row = replace(call, segments=False, soft_cap=None, has_sinks=False)
     peer = "cudnn" if "cudnn" in eligible_backends(whole_row) else "portable"
-    baseline = f"{peer}, causal over the row"
+    baseline = f"{peer}, {'causal ' if call.causal else ''}over the row"
     contestants = {name: (name, call) for name in eligible_backends(call)}
     inputs = {each: tuning.sample_inputs(each, documents=16) for each in {call, whole_row}}
     runs: dict[Any, Any] = {}

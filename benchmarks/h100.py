@@ -49,12 +49,17 @@ def stages(tiny: bool) -> dict[str, list[Wave]]:
     def one_step(*arguments: str) -> list[str]:
         return model("one_step", *arguments, "schedule.warmup_steps=0")
 
+    def pictures(name: str, mode: str) -> dict[str, list[str]]:
+        """It is slow to compile at any size, so it has a rehearsal of its own."""
+        return {} if tiny else {f"picture {name}": kernel("picture_kernels", mode)}
+
     training = model("training", *(["--backend=portable"] if tiny else []))
     shares = 1 if tiny else 4  # Its time goes to compiling, on one core for each process.
     checks = {
         f"attention correctness {at + 1}": kernel("attention", "check", f"--share={at}/{shares}")
         for at in range(shares)
     } | {f"{module.replace('_', ' ')} correctness": kernel(module, "check") for module in _KERNELS}
+    checks |= pictures("correctness", "check")
     # Two sequences, so that both frameworks fit in the GPU at once and can take turns.
     race = ("llama3-1b", "train.batch_size=2", "train.remat=none", "--two", "--rounds=15")
     lora = ("llama3-8b", "lora.rank=16", "data.seq_len=4096", "train.batch_size=1")
@@ -67,12 +72,13 @@ def stages(tiny: bool) -> dict[str, list[Wave]]:
             Wave(480, {"sanitizer": ["benchmarks.sanitize"]}),
         ],
         "speed": [
-            Wave(170, {"llama3-1b step": model("step", *race)}),
-            Wave(270, {"llama3-1b profile": one_step("llama3-1b", "--profile", "--twice")}),
-            Wave(355, {"attention timings": kernel("attention", "time")}),
-            Wave(395, {"paged attention timings": kernel("paged_attention", "time")}),
-            Wave(445, {"grouped matmul timings": kernel("grouped_matmul", "time")}),
-            Wave(480, {"cross entropy timings": kernel("cross_entropy", "time")}),
+            Wave(160, {"llama3-1b step": model("step", *race)}),
+            Wave(245, {"llama3-1b profile": one_step("llama3-1b", "--profile", "--twice")}),
+            Wave(335, {"attention timings": kernel("attention", "time")}),
+            Wave(370, {"paged attention timings": kernel("paged_attention", "time")}),
+            Wave(410, {"grouped matmul timings": kernel("grouped_matmul", "time")}),
+            Wave(440, {"cross entropy timings": kernel("cross_entropy", "time")}),
+            Wave(480, pictures("timings", "time")),
         ],
         "memory": [
             Wave(140, {"offload": model("offload")}),

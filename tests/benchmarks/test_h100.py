@@ -24,7 +24,7 @@ def test_the_correctness_stage_trains_resumes_generates_and_checks_each_kernel(t
     rows = rehearse("correctness", tmp_path)
     assert Counter(row["part"] for row in rows if "agrees" in row) == {
         "training": 7,
-        "attention correctness 1": 6,
+        "attention correctness 1": 7,
         "cross entropy correctness": 1,
         "delta rule correctness": 1,
         "grouped matmul correctness": 4,
@@ -44,7 +44,7 @@ def test_the_speed_stage_races_profiles_and_repeats_a_step(tmp_path):
     assert Counter(row["contestant"] for row in rows if "share_of_dense" in row) == dict.fromkeys(
         ["portable", "dense", "lax.ragged_dot", "torch"], 3
     )
-    assert sum("forward_ms" in row for row in rows) == 2
+    assert sum("forward_ms" in row for row in rows) == 3
     reads = {row["contestant"]: row["share_of_read"] for row in rows if "share_of_read" in row}
     assert reads["plain read"] == 1 and reads["portable"] > 0
     steps = {row["contestant"]: row for row in rows if "jaxtrain_speedup" in row}
@@ -70,6 +70,15 @@ def test_the_variants_stage_runs_grpo_and_times_the_delta_rule_and_attention(tmp
     assert sum("our_speedup" in row for row in rows) == 4
     assert sum("speed_over_portable" in row for row in rows) == 1
     assert sum("forward_ms" in row for row in rows) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["correctness", "speed"])
+@pytest.mark.sweep("correctness", "speed")
+def test_a_stages_part_with_pictures_runs(stage, tmp_path):
+    parts = (part for wave in h100.stages(tiny=False)[stage] for part in wave.parts.values())
+    (part,) = (each for each in parts if each[0] == "benchmarks.picture_kernels")
+    tiny.finish(tiny.launch(["-m", *part, "--tiny"], cwd=tmp_path), seconds=9 * 60)
 
 
 def test_a_part_that_hangs_is_ended_and_recorded_with_its_log():

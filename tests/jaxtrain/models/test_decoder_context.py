@@ -64,6 +64,11 @@ def test_sections_that_do_not_fill_the_pairs_are_refused():
         qwen("model.mrope_interleaved=false")
 
 
+def test_deepstack_needs_a_text_layer_for_each_of_its_own():
+    with pytest.raises(UserError, match=r"deepstack_layers has 2 layers.*model\.layers=1"):
+        qwen("model.vision.layers=2", "model.vision.deepstack_layers=[0, 1]")
+
+
 SEGMENTS = np.int32([[0] * 11 + [1] * 4 + [PADDING], [0] * 16])
 OWN = np.int32([[0, 1, 1, 1, 1, 1, 1, 2, 2, 2, 0, 3, 3, 3, 0, 0], [0] * 16])
 """Each token's picture, from 1. The first is longer than the window, and the second adjoins it."""

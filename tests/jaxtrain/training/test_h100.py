@@ -227,6 +227,23 @@ def test_qwen3_5_and_gpt_oss_have_our_kernels_and_no_float32_matmul(name, kernel
     assert_no_involuntary_remat(capfd)
 
 
+def test_pictures_take_our_kernel_and_stay_with_their_sequences(capfd):
+    text = "layers: 1, dim: 256, heads: 2, mlp_dim: 320, vocab_size: 256"
+    tower = "layers: 1, dim: 288, heads: 4, deepstack_layers: [0], two_way: true"
+    model = f"model={{family: qwen3_vl, {text}, vision: {{{tower}}}}}"
+    config = jaxtrain.load_config("qwen3-vl-8b", [model, "data.seq_len=1664", "data.patches=4992"])
+    hlo = compile_step(config, gpus=8).as_text()
+    assert_no_involuntary_remat(capfd)
+    for operand in ("1,4992,4,128", "1,1664,2,128"):  # The tower's heads of 72 are padded.
+        assert re.search(rf"bf16\[{operand}\][^\n]* custom-call\([^\n]*flash_attention_dkv", hlo)
+    # Of all the sizes here, 13 divides only the patches and the tokens. Ids and their embeddings
+    # are exchanged, as in any step, and nothing of a picture is.
+    gathered = [*elements(hlo, "all-gather"), *elements(hlo, "all-reduce")]
+    assert {dtype for dtype, size in gathered if size % 13 == 0 and size > 10**4} <= {"s32"}
+    exchanged = {size for _, size in elements(hlo, "all-to-all") if size % 13 == 0}
+    assert exchanged == {1664 * 256}
+
+
 def test_latent_attention_compiles_with_folded_experts_in_two_levels_and_fp8(capfd):
     model = "{family: deepseek_v3, layers: 1, dim: 2048, heads: 16, head_dim: 192, rope_dim: 64, "
     model += "value_dim: 128, experts: 32, top_k: 4, expert_dim: 512, vocab_size: 8192}"

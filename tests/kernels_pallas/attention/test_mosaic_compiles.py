@@ -71,7 +71,7 @@ def test_no_kernel_spills_or_serialises_wgmma_with_a_soft_cap(dim, ptxas_log):
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.sweep("64", "128")
+@pytest.mark.sweep("64", "128", "256")
 def test_no_kernel_spills_or_serialises_wgmma_where_queries_see_ahead(dim, ptxas_log):
     compile_for_one_gpu("causal+window+segments+ahead", (16, dim), (4, dim), (4, dim))
     ptxas.assert_clean(ptxas_log(), WIDE_KERNELS if dim == 256 else KERNELS)
