@@ -19,7 +19,7 @@ model:
     image_size: 768
     deepstack_layers: [8, 16, 24]
     max_pixels: 1048576
-data: {seq_len: 8192, patches: 24576}
+data: {seq_len: 8192, patches: 21888}
 train: {objective: sft, steps: 100000, batch_size: 8, dtype: bfloat16, remat: selective, scan: true}
 optimizer: {name: adamw, lr: 3e-4, weight_decay: 0.1}
 schedule: {name: cosine, warmup_ratio: 0.02}

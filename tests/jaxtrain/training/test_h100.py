@@ -25,7 +25,7 @@ from jaxtrain.planner.choice import Choice
 from jaxtrain.planner.cluster import load_cluster
 from jaxtrain.planner.compile_only import UNPOLISHED
 from jaxtrain.planner.dry_run import device_peak
-from jaxtrain.planner.hlo import Program
+from jaxtrain.planner.hlo import COLLECTIVES, Program
 from jaxtrain.planner.search import Search
 from jaxtrain.planner.workload import Workload
 from jaxtrain.training.exchange_check import trial_program
@@ -236,12 +236,9 @@ def test_pictures_take_our_kernel_and_stay_with_their_sequences(capfd):
     assert_no_involuntary_remat(capfd)
     for operand in ("1,4992,4,128", "1,1664,2,128"):  # The tower's heads of 72 are padded.
         assert re.search(rf"bf16\[{operand}\][^\n]* custom-call\([^\n]*flash_attention_dkv", hlo)
-    # Of all the sizes here, 13 divides only the patches and the tokens. Ids and their embeddings
-    # are exchanged, as in any step, and nothing of a picture is.
-    gathered = [*elements(hlo, "all-gather"), *elements(hlo, "all-reduce")]
-    assert {dtype for dtype, size in gathered if size % 13 == 0 and size > 10**4} <= {"s32"}
-    exchanged = {size for _, size in elements(hlo, "all-to-all") if size % 13 == 0}
-    assert exchanged == {1664 * 256}
+    # The tokens' embeddings are exchanged, as in any step. Nothing as long as the patches is.
+    sent = {size for collective in COLLECTIVES for _, size in elements(hlo, collective)}
+    assert 1664 * 256 in sent and not [size for size in sent if size % 4992 == 0]
 
 
 def test_latent_attention_compiles_with_folded_experts_in_two_levels_and_fp8(capfd):
