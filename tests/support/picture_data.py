@@ -12,13 +12,13 @@ MARKUP = {
 }
 
 
-def picture_config(folder, name="qwen3_vl", vision=None, **keys):
-    """With the tokenizer of one of `vlm.NAMES`, or `bytes`. Pictures are sized as Qwen's are."""
+def picture_config(folder, name="qwen3_vl", vision=None, tower="qwen3_vl", **keys):
+    """With the tokenizer of one of `vlm.NAMES`, or `bytes`, and for one of `vlm.TOWERS`."""
     if name == "bytes":
         token, keys = 256, keys | {"new_tokens": ("<image>",)}
     else:
         token, keys = vlm.IMAGE_TOKEN, keys | {"tokenizer": str(folder / name)}
         if not (folder / name).exists():
             vlm.write(name, folder / name)
-    tower = vlm.TOWERS["qwen3_vl"] | {"token": token} | MARKUP.get(name, {}) | (vision or {})
-    return DataConfig(**keys).with_pictures(TowerConfig(**tower).picture_format())
+    section = vlm.TOWERS[tower] | {"token": token} | MARKUP.get(name, {}) | (vision or {})
+    return DataConfig(**keys).with_pictures(TowerConfig(**section).picture_format())

@@ -3,6 +3,9 @@
 import base64
 import json
 import shutil
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from threading import Thread
 
 import numpy as np
 import pytest
@@ -80,7 +83,6 @@ def test_a_packed_batch_has_each_example_as_it_is_alone(corpus, name, tmp_path):
         grids = [form.grid(*vlm.SIZES[seed % 3]) for seed in seeds]
         ids = encode_pictured(packed.tokenizer, Conversation(messages), grids, False).ids
         expected.append((ids[:-1], pixels(form, *seeds)))
-    # LLaVA's template ends the last turn with no token, and is given one.
     assert [(each[0], each[-1]) for each in found] == sorted(expected)
     for _, targets, _, weights, *_ in found:
         assert packed.tokenizer.decode(np.compress(weights, targets)).strip()[0] in "12345678"
@@ -89,7 +91,9 @@ def test_a_packed_batch_has_each_example_as_it_is_alone(corpus, name, tmp_path):
 @pytest.mark.parametrize("objective", ["sft", "lm"])
 def test_twice_the_picture_tokens_give_the_same_targets(corpus, objective, tmp_path):
     plain = {"text": "<image>a cat", "images": ["0.png"]}
-    chats = write(tmp_path / "chats.jsonl", [shows(0, 1), shows(2)])
+    result = {"role": "tool", "content": [{"type": "image"}]}
+    tool = {"messages": [*vlm.chat(0), result, vlm.chat(0)[1]], "images": ["2.png"]}
+    chats = write(tmp_path / "chats.jsonl", [shows(0, 1), tool])
     train = [str(chats), str(write(tmp_path / "plain.jsonl", [plain]))]
     sizes = [{"min_pixels": n, "max_pixels": n} for n in (576, 1152)]
     small, large = (whole(corpus(train, objective, vision=each).train) for each in sizes)
@@ -181,7 +185,8 @@ def test_a_broken_picture_is_found_before_the_run_or_skipped_until_mended(corpus
 
 
 def test_text_is_as_it_is_without_a_tower_and_mixes_with_pictures(corpus, tmp_path):
-    text, chats = tiny_chats(tmp_path), write(tmp_path / "chats.jsonl", [shows(0), shows(1)])
+    text = write(tmp_path / "text.jsonl", [shows(answer=str(n)) for n in range(3)])
+    chats = write(tmp_path / "chats.jsonl", [shows(0), shows(1)])
     plain = DataConfig(tokenizer=picture_config(tmp_path).tokenizer, eval_fraction=0)
     without, own = prepare(plain.model_copy(update={"train": str(text)}), "sft"), corpus(text)
     assert (own.digest, own.config.patches) == (without.digest, 0)
@@ -202,10 +207,6 @@ def test_text_is_as_it_is_without_a_tower_and_mixes_with_pictures(corpus, tmp_pa
     both = write(tmp_path / "both.jsonl", [shows(), shows(0)])
     prepare(plain.model_copy(update={"train": str(both), "on_error": "skip"}), "sft")
     assert corpus(both, on_error="skip").sources[0].parts[0].examples == 2
-
-
-def tiny_chats(folder):
-    return write(folder / "text.jsonl", [shows(answer=str(n)) for n in range(3)])
 
 
 def test_records_are_told_apart_and_held_out_by_their_pictures(corpus, tmp_path):
@@ -235,3 +236,37 @@ def test_packing_by_two_sizes_keeps_within_both_and_fills_both(count):
         used = np.add.reduceat(sizes[order], starts[:-1])
         assert used.max() <= most
         assert count == 1 or used.mean() > 0.96 * most
+
+
+def test_a_picture_at_a_url_is_fetched_once_and_kept(corpus, tmp_path):
+    asked = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            asked.append(self.path)
+
+    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            urls = [f"http://127.0.0.1:{server.server_port}/{n}.png" for n in (0, 1, 0)]
+            path = write(tmp_path / "chats.jsonl", [shows(0) | {"images": [url]} for url in urls])
+            corpus(path, image_urls=True)
+        finally:
+            server.shutdown()
+    fetched = corpus(path, image_urls=True)
+    local = corpus(write(tmp_path / "local.jsonl", [shows(0), shows(1), shows(0)]))
+    assert examples(whole(fetched.train)) == examples(whole(local.train))
+    assert (fetched.digest, sorted(asked)) == (local.digest, ["/0.png", "/1.png"])
+    with pytest.raises(UserError, match=r"data\.image_urls=true"):
+        corpus(path)
+
+
+def test_a_fixed_size_tower_has_room_for_the_whole_pictures_that_fit(corpus, tmp_path):
+    path = write(tmp_path / "chats.jsonl", [shows(n % 4) for n in range(24)])
+    made = corpus(path, name="llava", tower="clip", seq_len=160)
+    pictures = pictures_of(batch := whole(made.train))
+    in_sequence = 160 // (batch.segments[0] == 0).sum()
+    assert made.config.patches == 16 * in_sequence > 16
+    assert (pictures.segments != PADDING).all()
+    with pytest.raises(UserError, match="no multiple of the 16 patches of a picture"):
+        corpus(path, name="llava", tower="clip", patches=24)

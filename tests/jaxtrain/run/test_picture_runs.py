@@ -4,11 +4,17 @@ import jax
 import numpy as np
 import pytest
 
+from jaxtrain.config import auto
+from jaxtrain.config.schema import amend
 from jaxtrain.core.errors import UserError
+from jaxtrain.data.given_records import Records
+from jaxtrain.data.sampler import in_order
+from jaxtrain.run.changes import changes, with_former_defaults
+from jaxtrain.run.sources import abstract_batch, prepare_data
 from tests.support import tiny, vlm
 
 
-def test_a_joined_tower_trains_in_one_program_and_resumes_to_the_same_bits(tmp_path, caplog):
+def test_a_joined_tower_trains_and_resumes_to_the_same_bits(tmp_path):
     chats = vlm.write_chats(tmp_path, (0, 1, 3, 1, 2, 0, 1, 1) * 2)
     held_out = vlm.write_chats(tmp_path / "held", (2, 0))
     shared = [vlm.section(layers=1, deepstack_layers=[]), "model.layers=1", "model.vocab_size=null"]
@@ -35,3 +41,31 @@ def test_a_joined_tower_trains_in_one_program_and_resumes_to_the_same_bits(tmp_p
     vlm.picture(99, vlm.SIZES[1]).save(tmp_path / "1.png")
     with pytest.raises(UserError, match="on other tokens or examples"):
         train("broken", "train.steps=5")
+
+
+def test_a_programs_records_give_batches_of_the_abstract_shape_to_the_last(tmp_path):
+    records = [
+        {"messages": vlm.chat(count), "images": [vlm.picture(seed) for seed in range(count)]}
+        for count in (0, 1, 3)
+    ]
+    config = tiny.config(vlm.section(), "model.vocab_size=null", "data.seq_len=null")
+    given = Records.of_list("data", records[:2]), Records.of_list("eval_data", records[2:])
+    config, corpus = prepare_data(config, *given)
+    assert (config.model.vision.token, config.data.new_tokens) == (256, ("<image>",))
+    like = jax.tree.map(lambda x: (x.shape, x.dtype), abstract_batch(config, corpus, 4))
+    for source in (corpus.source(0, 1), in_order(corpus.eval, len(corpus.eval))):
+        assert jax.tree.map(lambda x: (x.shape, x.dtype), source(np.arange(4))) == like
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_a_run_from_before_towers_were_loaded_goes_on_without(name, tmp_path):
+    vlm.write(name, tmp_path)
+    config = tiny.config("model=null", f"model.pretrained={tmp_path}")
+    recorded = auto.dump(config)
+    assert with_former_defaults(config, {"config": recorded}).model.vision
+    for key in ("vision", "mrope_section", "mrope_interleaved"):
+        recorded["model"].pop(key, None)
+    del recorded["data"]["patches"]
+    resumed = with_former_defaults(amend(config, data={"patches": 0}), {"config": recorded})
+    assert resumed.model.vision is None
+    assert not changes({"config": recorded}, resumed, {})
