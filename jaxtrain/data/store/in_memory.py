@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxtrain.core.types import Json
 from jaxtrain.data.example_types import IGNORE_INDEX
-from jaxtrain.data.store.token_store import Store, StorePart, prompt_keys
+from jaxtrain.data.store.token_store import Store, StorePart
+from jaxtrain.data.store.writing import prompt_keys
 from jaxtrain.data.tokenization.encoder import Encoder, TokenBlock, locate
 
 

@@ -30,6 +30,7 @@ from jaxtrain.data.reading import reading_of
 from jaxtrain.data.tokenization.chat_layouts import ChatLayouts
 from jaxtrain.data.tokenization.labels import common_prefix, joined, labelled
 from jaxtrain.data.tokenization.loss_mask import MaskedText, masked_texts
+from jaxtrain.data.tokenization.pictures import mask_pictures
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 
 LARGEST_ID = 2**31 - 2
@@ -233,11 +234,9 @@ class Encoder:
 
     def _encode_examples(self, examples: list[_Rendered], notes: _Notes) -> TokenBlock | None:
         sides = [side for example in examples for side in example.sides]
-        ids, labels, offsets, faults = labelled(sides, self._tokenizer)
+        ids, labels, offsets, faults = segments = labelled(sides, self._tokenizer)
         shown = [getattr(side, "pictures", ()) for side in sides]
-        is_picture = (
-            self._mask_pictures(shown, ids, labels, offsets, faults) if any(shown) else None
-        )
+        is_picture = mask_pictures(segments, shown, self._picture_ids) if any(shown) else None
         # A side's first token is no target, since nothing comes before it.
         starts, targets = offsets[:-1], np.append(np.flatnonzero(labels != IGNORE_INDEX), len(ids))
         firsts = targets.take(targets.searchsorted(starts + 1), mode="clip")
@@ -276,25 +275,6 @@ class Encoder:
             return block
         places = np.flatnonzero(is_picture[np.repeat(is_kept, sizes)]).tolist()
         return block._replace(pictures=[*compress(shown, is_kept)], picture_places=places)
-
-    def _mask_pictures(
-        self,
-        shown: list[tuple[PictureRef, ...]],
-        ids: np.ndarray,
-        labels: np.ndarray,
-        offsets: np.ndarray,
-        faults: dict[int, str],
-    ) -> np.ndarray:
-        """Makes no picture's token or marker a target, and gives where the pictures' tokens are."""
-        counts = np.array([*map(len, shown)])
-        has_any = np.repeat(counts > 0, np.diff(offsets))
-        token, *markers = self._picture_ids
-        is_picture = has_any & (ids == token)
-        labels[is_picture | (has_any & np.isin(ids, markers))] = IGNORE_INDEX
-        found = np.diff(np.flatnonzero(is_picture).searchsorted(offsets))
-        for at in np.flatnonzero(found != counts).tolist():
-            faults[at] = f"its text has {found[at]} place(s) for {counts[at]} picture(s)"
-        return is_picture
 
     def _location(self, number: int, where: str) -> str:
         return f"{number} {where.replace(self._names[number], '{}', 1)}"

@@ -4,14 +4,15 @@ Text is tokenised with one token for each picture, which is then repeated. That 
 ids, since the tokenizer splits its text at an added token.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.picture_format import Grid, PictureFormat
-from jaxtrain.data.example_types import PICTURE, Conversation
+from jaxtrain.data.example_types import IGNORE_INDEX, PICTURE, Conversation
+from jaxtrain.data.tokenization.labels import Segments
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 
 
@@ -52,3 +53,20 @@ def expanded(ids: Sequence[int], grids: Sequence[Grid], form: PictureFormat) -> 
         raise UserError(f"the text has {len(places)} place(s) for {len(grids)} picture(s)")
     repeats[places] = [form.tokens(grid.patches) for grid in grids]
     return Pictured(np.repeat(ids, repeats).tolist(), (repeats.cumsum() - repeats)[places].tolist())
+
+
+def mask_pictures(segments: Segments, shown: Sequence[Sized], picture_ids: list[int]) -> np.ndarray:
+    """Takes the pictures' tokens and markers out of the labels, and gives where the tokens are.
+
+    Args:
+      shown: each segment's pictures. One with another number of tokens joins the faults.
+      picture_ids: as `Tokenizer.picture_ids` gives them.
+    """
+    (ids, labels, offsets, faults), counts = segments, np.array([*map(len, shown)])
+    has_any = np.repeat(counts > 0, np.diff(offsets))
+    labels[has_any & np.isin(ids, picture_ids)] = IGNORE_INDEX
+    is_picture = has_any & (ids == picture_ids[0])
+    found = np.diff(np.flatnonzero(is_picture).searchsorted(offsets))
+    for at in np.flatnonzero(found != counts).tolist():
+        faults[at] = f"its text has {found[at]} place(s) for {counts[at]} picture(s)"
+    return is_picture

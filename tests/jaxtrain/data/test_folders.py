@@ -201,7 +201,7 @@ def test_records_that_the_evaluation_has_too_are_left_out_and_counted(objective,
 
 
 def test_records_whose_keys_merely_collide_are_both_kept(monkeypatch):
-    monkeypatch.setattr("jaxtrain.data.store.token_store.zlib.crc32", lambda *_: 0)
+    monkeypatch.setattr("jaxtrain.data.store.writing.zlib.crc32", lambda *_: 0)
     write("train.jsonl", "test.jsonl")
     assert texts(prepared().train) == {"train.jsonl"}
 
