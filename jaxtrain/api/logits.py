@@ -8,9 +8,11 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
+from jaxtrain.api.prompts import encode_ids, with_images
 from jaxtrain.config import Config
 from jaxtrain.core.batch import PADDING, right_padded
 from jaxtrain.core.errors import UserError
+from jaxtrain.core.pictures import PICTURES, Pictures
 from jaxtrain.core.user_code import blamed_on, describe
 from jaxtrain.models.generation.config import Sampling
 from jaxtrain.models.generation.geometry import power_at_least, round_up
@@ -22,6 +24,7 @@ from jaxtrain.models.protocol import forward
 from jaxtrain.parallel.compiler import jit_on
 from jaxtrain.parallel.rules import constrain, shards
 from jaxtrain.parallel.token_dispatch import MoeConfig
+from jaxtrain.run.prompt_encoding import decoded, padded_pictures
 
 _SHORTEST, _LENGTH_STEP = 16, 1024
 """Lengths are rounded up to a power of two from the first, and to a multiple from the second."""
@@ -41,16 +44,19 @@ class LogitsProgram:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             self._shards = shards("batch")
 
-    def __call__(self, module: nnx.Module, given: ArrayLike) -> np.ndarray:
+    def __call__(self, module: nnx.Module, given: ArrayLike, images: object = None) -> np.ndarray:
         count, length = (ids := _as_ids(given)).shape
-        width = self._width(module, ids)
+        width, data = self._width(module, ids), self._config.data
         most = min(-(-count // self._shards), max(_TOKENS // width, 1))
         rows, parts = self._shards * power_at_least(most, 2), nnx.split(module)
-        logits = None
+        logits, listed = None, with_images([*ids], images)
         for first in range(0, count, rows):
             some, tokens = ids[first : first + rows], np.full((rows, width), PADDING, np.int32)
             tokens[: len(some), :length] = some
-            found = np.asarray(self._program(*parts, tokens))[: len(some), :length]
+            encoded = (encode_ids(*each, data) for each in listed[first : first + rows])
+            placed = [own for _, pictures in decoded(encoded, data) for own in pictures]
+            pictures = padded_pictures(tokens, placed, data.picture_format)
+            found = np.asarray(self._program(*parts, tokens, pictures))[: len(some), :length]
             if logits is None:
                 logits = np.empty((count, *found.shape[1:]), np.float32)
             logits[first : first + rows] = found
@@ -85,9 +91,15 @@ def _as_ids(given: ArrayLike) -> np.ndarray:
 
 
 def _logits(
-    execution: Execution, graph: nnx.GraphDef, weights: nnx.State, ids: jax.Array
+    execution: Execution,
+    graph: nnx.GraphDef,
+    weights: nnx.State,
+    ids: jax.Array,
+    pictures: Pictures | None = None,
 ) -> jax.Array:
     model, batch = nnx.merge(graph, weights, copy=True), right_padded(constrain(ids, "rows"))
+    if pictures:
+        batch = batch._replace(extras={PICTURES: pictures})
     if methods_of(model).is_built_in:
         return forward(model, batch, model.context(batch, None, execution), execution)[0].logits()
     with blamed_on("the model", lambda: f" on a batch of {describe(batch)}"):

@@ -18,21 +18,30 @@ from numpy.typing import ArrayLike
 from jaxtrain.api.arguments import Name, Overrides, as_name, as_overrides
 from jaxtrain.api.guest import as_guest, each_as_guest, start_jax
 from jaxtrain.api.logits import LogitsProgram
-from jaxtrain.api.prompts import adapter_numbers, as_prompts, as_sampling, encode, encode_scored
+from jaxtrain.api.prompts import (
+    adapter_numbers,
+    as_prompts,
+    as_sampling,
+    encode,
+    encode_scored,
+    with_images,
+)
 from jaxtrain.config import Config
 from jaxtrain.config.build import build_abstract_state
 from jaxtrain.core.errors import UserError, either
+from jaxtrain.data.config import DataConfig
 from jaxtrain.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from jaxtrain.export.adapter import export_adapter
 from jaxtrain.export.assets import hold
 from jaxtrain.export.held import HeldModel, weights_of
 from jaxtrain.export.model import export_model
-from jaxtrain.models.generation.config import Sampling
 from jaxtrain.models.vision.base import VisionConfig
 from jaxtrain.parallel.hosts import from_primary
 from jaxtrain.parallel.memory import explain_memory_errors
 from jaxtrain.run.assets import stop_ids
 from jaxtrain.run.load_model import SavedModel, open_model
+from jaxtrain.run.picture_token import with_picture_token
+from jaxtrain.run.prompt_encoding import Encoded, decoded
 from jaxtrain.run.reward_scores import RewardScorer
 from jaxtrain.run.stacking import stack_adapters
 from jaxtrain.run.tasks.likelihood import Scorer
@@ -42,9 +51,13 @@ from jaxtrain.run.text_generation import Completion, Writer
 log = logging.getLogger(__name__)
 
 _TOKENIZER_KEYS = ("data.tokenizer", "data.eos_token", "data.chat_template", "data.template_args")
+_READING_KEYS = ("data.image_folder", "data.image_urls")
+"""A run's own are for its data, so prompts follow only overrides of them."""
 KEYS = (
     *("mesh.*", "train.dtype", "model.factory", "model.args.*", "model.max_positions"),
     *(*_TOKENIZER_KEYS[:-1], "data.template_args.*", "data.seq_len"),
+    *(*_READING_KEYS, "data.image_pixel_limit", "data.ignore"),
+    *("model.vision.min_pixels", "model.vision.max_pixels"),
 )
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -92,9 +105,18 @@ class LoadedModel:
         return self.saved.mesh(is_for_decoding=True)
 
     @cached_property
+    def prompting(self) -> Config:
+        """The config, whose `data` says how prompts and their pictures are read."""
+        given = {override.partition("=")[0] for override in self._overrides}
+        names = (key.removeprefix("data.") for key in _READING_KEYS if key not in given)
+        defaults = {name: DataConfig.model_fields[name].default for name in names}
+        data = self.config.data.model_copy(update=defaults)
+        return with_picture_token(self.config.model_copy(update={"data": data}))
+
+    @cached_property
     def tokenizer(self) -> Tokenizer | None:
         """It has `encode(text)`, `encode_chat(messages)` and `decode(ids)`, or is None."""
-        return load_tokenizer(self.config.data) if self.config.data.tokenizer else None
+        return load_tokenizer(self.prompting.data) if self.config.data.tokenizer else None
 
     @property
     def module(self) -> Any:
@@ -119,18 +141,25 @@ class LoadedModel:
         is_held = isinstance(self.saved, HeldModel)
         weights = jax.tree.leaves(weights_of(self.module)) if is_held else []
         if self._writer is None:
-            parts = self.mesh, self.config, self.tokenizer, self._stop_ids
+            parts = self.mesh, self.prompting, self.tokenizer, self._stop_ids
             self._writer = Writer(self._with_adapters() if is_held else self._read(), *parts)
         elif not all(map(operator.is_, weights, self._written)):
             self._writer.update(self._with_adapters())
         self._written = weights
         return self._writer
 
-    def logits(self, ids: ArrayLike) -> np.ndarray:
-        """The float32 logits `[batch, length, vocabulary]` of integers `[batch, length]`."""
+    def encode(self, prompt: object, chat: bool = False, *, images: object = None) -> list[int]:
+        """The ids that `generate` gives one prompt, with a run of tokens for each picture."""
+        if len(listed := as_prompts(prompt, "prompt")) != 1:
+            raise UserError(f"encode takes one prompt; found {len(listed)}")
+        (given,) = with_images(listed, images)
+        return [*encode(given, self.tokenizer, self.prompting.data, chat).ids]
+
+    def logits(self, ids: ArrayLike, *, images: object = None) -> np.ndarray:
+        """The float32 logits `[batch, length, vocabulary]` of ids, which may show pictures."""
         self._check_is_for_text()
         with as_guest(), explain_memory_errors("give shorter sequences, or use more devices"):
-            return self._logits(self.module, ids)
+            return self._logits(self.module, ids, images)
 
     def generate(
         self,
@@ -139,6 +168,7 @@ class LoadedModel:
         temperature: float | None = _GREEDY,
         chat: bool = False,
         *,
+        images: object = None,
         top_k: int | None = None,
         top_p: float | None = None,
         min_p: float | None = None,
@@ -160,7 +190,7 @@ class LoadedModel:
             stop=stop,
             seed=seed,
         )
-        listed = as_prompts(prompts)
+        listed = with_images(as_prompts(prompts), images)
         adapters = adapter_numbers(adapter, self._adapters, len(listed))
         if stream and len(listed) != 1:
             raise UserError(f"stream=True takes one prompt; found {len(listed)}")
@@ -168,23 +198,30 @@ class LoadedModel:
             raise UserError(f"batch_size must be a whole number from 1; found {batch_size!r:.80}")
         with as_guest():
             (writer := self.writer).batch_size = batch_size and int(batch_size)
+            encoded = partial(encode, tokenizer=self.tokenizer, data=self.prompting.data, chat=chat)
             if stream:
-                ids = encode(writer, listed[0], chat)
-                return each_as_guest(writer.stream(ids, sampling, adapter=adapters[0]))
-            return _complete(writer, listed, chat, sampling, adapters)
+                prompt = encoded(listed[0])
+                return each_as_guest(writer.stream(prompt, sampling, adapter=adapters[0]))
+            return _checked([*writer.write(listed, encoded, sampling, adapters)])
 
-    def score(self, texts: object) -> np.ndarray:
+    def score(self, texts: object, *, images: object = None) -> np.ndarray:
         """A [reward model's](reward-models.md#use-it) float32 score of each text or chat."""
         self.saved.check_is_reward_model()
         with as_guest(), explain_memory_errors("give shorter texts, or use more devices"):
-            sequences = []
-            for at, text in enumerate(as_prompts(texts, "texts")):
+            data, listed = self.prompting.data, with_images(as_prompts(texts, "texts"), images)
+
+            def encoded(at: int) -> Encoded:
                 try:
-                    sequences.append(encode_scored(self.tokenizer, text))
-                    self._reward_scorer.check(sequences[-1])
+                    text = encode_scored(listed[at], self.tokenizer, data)
+                    self._reward_scorer.check(text.ids)
                 except UserError as error:
                     raise UserError(f"texts[{at}] is refused: {error}") from None
-            return self._reward_scorer(self.module, sequences)
+                return text
+
+            scores = [np.zeros(0, np.float32)]
+            for some in decoded(map(encoded, range(len(listed))), data):
+                scores.append(self._reward_scorer(self.module, *some))
+            return np.concatenate(scores)
 
     def evaluate(
         self,
@@ -234,7 +271,7 @@ class LoadedModel:
 
     @cached_property
     def _logits(self) -> LogitsProgram:
-        return LogitsProgram(self.config, self.mesh)
+        return LogitsProgram(self.prompting, self.mesh)
 
     @cached_property
     def _scorer(self) -> Scorer:
@@ -304,11 +341,8 @@ def load(
         return loaded
 
 
-def _complete(
-    writer: Writer, prompts: list[Any], chat: bool, sampling: Sampling, adapters: list[int]
-) -> list[Completion]:
-    """Each prompt's completion. A refusal is a warning, unless every prompt has one."""
-    ordered = [*writer.write(prompts, partial(encode, writer, chat=chat), sampling, adapters)]
+def _checked(ordered: list[Completion]) -> list[Completion]:
+    """The prompts' completions. A refusal is a warning, unless every prompt has one."""
     errors = [f"prompts[{at}] is refused: {r.error}" for at, r in enumerate(ordered) if r.error]
     if errors and len(errors) == len(ordered):
         raise UserError(errors[0] + (". So are all the others" if errors[1:] else ""))

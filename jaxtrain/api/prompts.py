@@ -1,51 +1,114 @@
 """Reads the prompts and the sampling settings that `generate` is given."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import ValidationError
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.user_code import describe
-from jaxtrain.data.example_types import Conversation
-from jaxtrain.data.readers.messages import to_messages
+from jaxtrain.data.config import DataConfig
+from jaxtrain.data.example_types import pictures_in
+from jaxtrain.data.readers.prompts import prompt_of
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 from jaxtrain.models.generation.config import Sampling
-from jaxtrain.run.reward_scores import encode_whole
-from jaxtrain.run.text_generation import Writer
+from jaxtrain.run.prompt_encoding import Encoded, encode_prompt, measured, parsed
+from jaxtrain.run.reward_scores import encode_with_pictures
+
+_MESSAGE_KEYS = {"role", "from", "content", "value"}
+
+
+class Given(NamedTuple):
+    """A text, a record, a list of messages or a list of ids, and the pictures that go with it."""
+
+    prompt: Any
+    images: list[object]
 
 
 def as_prompts(prompts: object, name: str = "prompts") -> list[Any]:
-    """A list of prompts. A text, a list of messages and a list of ids are each one."""
-    if isinstance(prompts, str):
+    """A list of prompts. A text, a record, a list of messages and a list of ids are each one."""
+    if isinstance(prompts, str) or _is_record(prompts):
         return [prompts]
     if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
         raise UserError(f"{name} must be a text or a list; found {describe(prompts):.80}")
     listed = [*map(_plain, _plain(prompts))]
-    return [listed] if _are(listed, int) or _are(listed, Mapping) else listed
+    is_chat = _are(listed, Mapping) and not _is_record(listed[0])
+    return [listed] if _are(listed, int) or is_chat else listed
 
 
-def encode(writer: Writer, prompt: Any, chat: bool) -> list[int]:
-    """The ids of a text, of messages, or ids as they are."""
-    if isinstance(prompt, str):
-        return writer.encode(prompt, chat)
-    if _are(parts := _parts(prompt, "a prompt"), Mapping):
-        return writer.encode([*map(dict, parts)], True)
-    if chat:
-        raise UserError("ids go in no chat template; leave out chat=True")
-    return parts
+def with_images(prompts: Sequence[Any], images: object) -> list[Given]:
+    """Each prompt with its pictures. One picture goes with all, and a list has each prompt's."""
+    is_picture = isinstance(images, str | bytes | bytearray | Mapping | np.ndarray)
+    if is_picture or not isinstance(images, Iterable):
+        return [Given(prompt, _listed(images)) for prompt in prompts]
+    each = [*images]
+    if len(prompts) == 1 and len(each) != 1:
+        each = [each]
+    if len(each) != len(prompts):
+        raise UserError(
+            f"there are {len(prompts)} prompts, and images has {len(each)} entries; give each "
+            "prompt a picture, a list of pictures or None"
+        )
+    return [Given(prompt, _listed(own)) for prompt, own in zip(prompts, each, strict=True)]
 
 
-def encode_scored(tokenizer: Tokenizer | None, text: Any) -> list[int]:
+def encode(given: Given, tokenizer: Tokenizer | None, data: DataConfig, chat: bool) -> Encoded:
+    """The ids of a text, of a record or of messages, or ids as they are."""
+    if _is_record(prompt := given.prompt):
+        prompt = prompt_of(dict(prompt), data.read_options(), "")
+    elif not isinstance(prompt, str):
+        if not _are(parts := _parts(prompt, "a prompt"), Mapping):
+            if chat:
+                raise UserError("ids go in no chat template; leave out chat=True")
+            return encode_ids(parts, given.images, data)
+        prompt = [*map(dict, parts)]
+    return encode_prompt(_needed(tokenizer), parsed(prompt, data, chat, given.images), data)
+
+
+def encode_ids(ids: Sequence[int], images: Sequence[object], data: DataConfig) -> Encoded:
+    """Ids that already have a run of tokens for each of these pictures."""
+    if not images:
+        return Encoded(ids)
+    pictures, form = (
+        measured(pictures_in(parsed("", data, images=images)), data),
+        data.picture_format,
+    )
+    assert form is not None
+    counts = [form.tokens(each.grid.patches) for each in pictures]
+    places = np.flatnonzero(np.equal(ids, form.token or 0))
+    runs = np.split(places, np.cumsum(counts)[:-1])
+    if len(places) != sum(counts) or any(run[-1] - run[0] >= len(run) for run in runs):
+        raise UserError(
+            f"the pictures take runs of {counts} tokens of id {form.token}, and the ids have "
+            f"{len(places)} such tokens; make them with the model's encode(prompt, images=...)"
+        )
+    return Encoded(ids, pictures, [int(run[0]) for run in runs])
+
+
+def encode_scored(given: Given, tokenizer: Tokenizer | None, data: DataConfig) -> Encoded:
     """The same for a reward model, whose text or conversation is finished."""
-    if not isinstance(text, str):
+    if not isinstance(text := given.prompt, str):
         if not _are(parts := _parts(text, "each"), Mapping):
-            return parts
-        text = Conversation(to_messages([*map(dict, parts)], "a chat"))
+            return encode_ids(parts, given.images, data)
+        text = [*map(dict, parts)]
+    return encode_with_pictures(_needed(tokenizer), parsed(text, data, images=given.images), data)
+
+
+def _needed(tokenizer: Tokenizer | None) -> Tokenizer:
     if tokenizer is None:
         raise UserError("the model has no tokenizer.json; name one with data.tokenizer=PATH")
-    return encode_whole(tokenizer, text)
+    return tokenizer
+
+
+def _is_record(given: object) -> bool:
+    return isinstance(given, Mapping) and not _MESSAGE_KEYS & {str(key).lower() for key in given}
+
+
+def _listed(images: object) -> list[object]:
+    if isinstance(images, list | tuple):
+        return [*images]
+    return [] if images is None else [images]
 
 
 def _parts(given: object, what: str) -> list[Any]:

@@ -15,33 +15,34 @@ from jaxtrain.core.files import explain_os_errors
 from jaxtrain.core.types import Json
 from jaxtrain.data.config import DataConfig
 from jaxtrain.data.discovery.paths import single_file
-from jaxtrain.data.example_types import Conversation, Message
-from jaxtrain.data.readers.options import ReadOptions
+from jaxtrain.data.example_types import PICTURE, Conversation, Message
+from jaxtrain.data.readers.picture_parts import TAG
 from jaxtrain.data.readers.prompts import read_prompts
 from jaxtrain.models.generation.config import Sampling
 from jaxtrain.parallel import hosts
+from jaxtrain.run.prompt_encoding import Encoded, Parsed, parsed
 from jaxtrain.run.text_generation import Completion, Writer
 
 log = logging.getLogger(__name__)
 
 
-def prompts_in(name: str, data: DataConfig) -> list[str | Conversation]:
-    options = ReadOptions(data.columns, data.encoding, data.tsv_quotes, ignore=data.ignore)
-
-    def read() -> list[str | Conversation]:
+def prompts_in(name: str, data: DataConfig) -> list[Parsed]:
+    def read() -> list[Parsed]:
         with explain_os_errors(f"read --prompts {name}", UserError):
             if not (path := single_file(name, "--prompts")):
                 raise UserError(f"--prompts: {name} is not a file; name one that has the prompts")
-            return read_prompts(path, options)
+            return read_prompts(path, data.read_options())
 
     prompts = hosts.together(read)
-    hosts.check_same("file of prompts", hashlib.sha256(ascii(prompts).encode()).hexdigest())
+    # A picture's folder may differ between hosts. Its pixels are compared when they are read.
+    shown = ascii([p if isinstance(p, str) else p._replace(pictures=()) for p in prompts])
+    hosts.check_same("file of prompts", hashlib.sha256(shown.encode()).hexdigest())
     return prompts
 
 
 def print_completions(
     writer: Writer,
-    prompts: Sequence[str | Conversation],
+    prompts: Sequence[Parsed],
     sampling: Sampling,
     history: list[Message] | None,
     as_json: bool = False,
@@ -50,15 +51,21 @@ def print_completions(
 
     A prompt that is refused is named on standard error, and fails the command once all have ended.
     """
-    whole = [prompt if history is None else _after(history, prompt) for prompt in prompts]
-    leads = [prompt if isinstance(prompt, str) else "" for prompt in whole]
+
+    def encode(prompt: Parsed) -> Encoded:
+        if history is not None:
+            prompt = _after(Conversation(history), parsed(prompt, writer.data, chat=True))
+        return writer.encode(prompt)
+
+    texts = (_as_given(prompt)["prompt"] for prompt in prompts)
+    leads = [text if history is None and isinstance(text, str) else "" for text in texts]
     if len(prompts) == jax.process_count() == 1 and not as_json:
-        pieces = writer.stream(writer.encode(whole[0]), sampling)
+        pieces = writer.stream(encode(prompts[0]), sampling)
         first = next(pieces)  # Or a refusal would follow the prompt.
         _print_stream(itertools.chain([leads[0], first], pieces))
         return
     refused = 0
-    for index, result in enumerate(writer.write(whole, writer.encode, sampling)):
+    for index, result in enumerate(writer.write(prompts, encode, sampling)):
         refused += result.finish_reason == "refused"
         if not hosts.is_primary():
             continue
@@ -72,16 +79,21 @@ def print_completions(
         raise UserError(f"{refused} of {len(prompts)} prompt(s) refused; the causes are above")
 
 
-def converse(writer: Writer, sampling: Sampling, history: list[Message]) -> None:
-    """Answers each line of standard input: as one conversation if typed, and alone if piped."""
+def converse(
+    writer: Writer, sampling: Sampling, history: list[Message], images: Sequence[object] = ()
+) -> None:
+    """Answers each line of standard input: as one conversation if typed, and alone if piped.
+
+    The pictures go with a conversation's first line.
+    """
     if jax.process_count() > 1:
         raise UserError("a conversation needs one process; give --prompt")
     if is_typed := sys.stdin.isatty():
         log.info("Type a message and Enter; Ctrl-D ends the conversation.")
-    asked, refused = Counter[str](), 0
+    asked, refused, earlier = Counter[str](), 0, Conversation(history)
     for said in _lines(is_typed):
-        conversation = _after(history, said)
         try:
+            conversation = _after(earlier, parsed(said, writer.data, True, images))
             reply = _print_stream(writer.stream(writer.encode(conversation), sampling, asked[said]))
         except UserError as error:
             log.error("That message is refused: %s", error)
@@ -89,22 +101,35 @@ def converse(writer: Writer, sampling: Sampling, history: list[Message]) -> None
             continue
         asked[said] += 1
         if is_typed:
-            history = [*conversation.messages, {"role": "assistant", "content": reply}]
+            turns = [*conversation.messages, {"role": "assistant", "content": reply}]
+            earlier, images = conversation._replace(messages=turns), ()
     if refused and not is_typed:
         raise UserError(f"{refused} line(s) refused; the causes are above")
 
 
-def _after(history: list[Message], prompt: str | Conversation) -> Conversation:
-    """The prompt as the turns that follow `history`. A chat's own system turn replaces it."""
+def _after(earlier: Conversation, prompt: Parsed) -> Conversation:
+    """The turns of `prompt` after the earlier ones. A chat's own system turn replaces those."""
+    assert isinstance(prompt, Conversation)
+    if prompt.messages[0]["role"] == "system":
+        return prompt
+    turns, pictures = earlier.messages + prompt.messages, earlier.pictures + prompt.pictures
+    return prompt._replace(messages=turns, pictures=pictures)
+
+
+def _as_given(prompt: Parsed) -> Json:
+    """The text or the messages of a prompt, and the names of any pictures."""
     if isinstance(prompt, str):
-        return Conversation([*history, {"role": "user", "content": prompt}])
-    has_system = prompt.messages[0]["role"] == "system"
-    return prompt if has_system else prompt._replace(messages=[*history, *prompt.messages])
+        return {"prompt": prompt}
+    names = [ref.name for ref in prompt.pictures]
+    given = (
+        prompt.messages if isinstance(prompt, Conversation) else prompt.prompt.replace(PICTURE, TAG)
+    )
+    return {"prompt": given} | ({"images": names} if names else {})
 
 
-def _as_json(prompt: str | Conversation, result: Completion) -> Json:
+def _as_json(prompt: Parsed, result: Completion) -> Json:
     return {
-        "prompt": prompt if isinstance(prompt, str) else prompt.messages,
+        **_as_given(prompt),
         "completion": result.text,
         "tokens": result.ids,
         "logprobs": result.logprobs,

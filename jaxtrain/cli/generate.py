@@ -7,7 +7,7 @@ import typer
 from jaxtrain.cli.options import AsJson, Average, CpuDevices, Model, Overrides, typed_command
 from jaxtrain.core.errors import UserError
 
-_READING = ("data.columns.*", "data.encoding", "data.tsv_quotes", "data.ignore")
+_READING = ("data.columns.*", "data.encoding", "data.tsv_quotes")
 
 
 def generate(
@@ -18,6 +18,10 @@ def generate(
     ] = None,
     prompts: Annotated[
         str | None, typer.Option(metavar="FILE", help="One prompt on each line, or records.")
+    ] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="A picture for each prompt. Give it again for more."),
     ] = None,
     chat: Annotated[
         bool,
@@ -58,6 +62,8 @@ def generate(
         raise UserError("give --prompt or --prompts, and not both")
     if not (prompt or prompts or chat):
         raise UserError("give --prompt TEXT, --prompts FILE, or --chat to converse")
+    if image and prompts:
+        raise UserError('--image goes with --prompt; in --prompts, give each record its "images"')
     if system is not None and not chat:
         raise UserError("--system is a turn of a conversation; add --chat")
     if as_json and not (prompt or prompts):
@@ -65,9 +71,12 @@ def generate(
 
     from jaxtrain.api.model import KEYS, LoadedModel
     from jaxtrain.cli.completions import converse, print_completions, prompts_in
+    from jaxtrain.data.example_types import pictures_in
     from jaxtrain.models.generation.config import Sampling
+    from jaxtrain.parallel.hosts import together
     from jaxtrain.run.load_model import open_model
     from jaxtrain.run.process import start_process
+    from jaxtrain.run.prompt_encoding import measured, parsed
 
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     sampling = Sampling.from_options(
@@ -80,11 +89,18 @@ def generate(
     start_process(cpu_devices)
     keys = (*KEYS, *_READING) if prompts else KEYS
     saved = open_model(model, overrides or (), keys, average, typed_command())
-    given = prompts_in(prompts, saved.config.data) if prompts else prompt
-    writer = LoadedModel(saved).writer
+    loaded = LoadedModel(saved, overrides=overrides or ())
+    data = loaded.prompting.data
+    given = prompts_in(prompts, data) if prompts else prompt
+    pictures = []
+    if image:  # A picture that cannot be had is refused before the weights are read.
+        refs = pictures_in(parsed("", data, images=image))
+        pictures = together(lambda: [each.ref for each in measured(refs, data)])
+        given = [parsed(text, data, images=pictures) for text in prompt or ()]
+    writer = loaded.writer
     writer.batch_size = batch_size
     history = [] if system is None else [{"role": "system", "content": system}]
     if given:
         print_completions(writer, given, sampling, history if chat else None, as_json)
     else:
-        converse(writer, sampling, history)
+        converse(writer, sampling, history, pictures)

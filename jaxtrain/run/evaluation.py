@@ -3,6 +3,7 @@
 import logging
 import math
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Self, get_args
 
@@ -36,6 +37,7 @@ from jaxtrain.run.assets import CLASSES, TRAINING
 from jaxtrain.run.batches import batches_of
 from jaxtrain.run.load_model import SavedModel
 from jaxtrain.run.model_checks import check_vocabulary, vocab_size, with_checked_ids
+from jaxtrain.run.picture_token import with_picture_token
 from jaxtrain.run.sources import held_out_arrays, is_text, prepare_data
 from jaxtrain.run.teacher import recorded_teacher
 from jaxtrain.run.vocab_checks import (
@@ -56,7 +58,7 @@ KEYS = (
     *("train.linear_attention", "train.cross_entropy", "train.remat", "train.chunk_tokens"),
     *("pipeline.layers", "pipeline.keep_gathered", "precision.matmul", "precision.skip"),
     *("memory.stream", "memory.layers", "memory.dir", "model.max_positions"),
-    *("model.factory", "model.args.*"),
+    *("model.factory", "model.args.*", "model.vision.min_pixels", "model.vision.max_pixels"),
     *(f"{name}.*" for name in POST_TRAINING if compares_replies(name)),
 )
 
@@ -84,6 +86,7 @@ class _Trained(BaseModel):
 )
 def evaluate_model(saved: SavedModel) -> Json:
     """The objective's terms on `data.eval` or, without that, on the split that was held out."""
+    saved = replace(saved, config=with_picture_token(saved.config))
     config, mesh = saved.config, saved.mesh()
     record = saved.run.read_record() if saved.run else {}
     _check_objective(config.train.objective, record)

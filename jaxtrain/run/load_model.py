@@ -13,8 +13,10 @@ from fnmatch import fnmatchcase
 import jax
 from jax.sharding import Mesh
 
+from jaxtrain.checkpoint.reading import read_constants
 from jaxtrain.config import Config
 from jaxtrain.config.load import validate, with_overrides, with_pretrained
+from jaxtrain.config.trained import new_parts
 from jaxtrain.config.tree import Tree
 from jaxtrain.core.errors import UserError, either
 from jaxtrain.core.hub import Repository
@@ -66,17 +68,17 @@ class SavedModel:
         """The whole model's weights, sharded as `shapes` says. All processes call it."""
         if stored := self.stored:
             advice = "name the model that the run trained"
-            together(lambda: check_no_lost_weight(stored.checkpoint, shapes.params, advice))
+            together(lambda: check_no_lost_weight(stored.checkpoint, shapes.weights, advice))
         return together(lambda: self.read(shapes))
 
     def read(self, shapes: TrainState) -> TrainState:
         """The weights that `shapes` has, sharded as it says, with no optimizer state."""
         shapes = shapes._replace(step=None, optimizer=None)  # type: ignore[arg-type]
         if self.stored:
-            field = "average" if self.is_averaged else "params"
-            wanted = {field: shapes.params, "buffers": shapes.buffers}
-            found, constants = self.stored.read(wanted, shapes.parts()[1])
-            return shapes._replace(params=found[field], buffers=found["buffers"], **constants)
+            # On other data than the run's, a tower may be frozen where the run trained it.
+            shapes = shapes.with_weights(self.stored.read_weights(shapes, self.is_averaged))
+            others = {name: own for name, own in shapes.parts()[1].items() if name != "frozen"}
+            return shapes._replace(**read_constants(self.stored.store, others))
         source = open_weights(self.config.decoder, self.config.lora, shapes.weights)
         return shapes.with_weights(source.load())
 
@@ -89,7 +91,8 @@ class SavedModel:
             return section.build(jax.devices())
         if not section.model_fields_set:
             sizes = (model.heads, *model.tensor_sizes().values(), getattr(model, "expert_dim", 0))
-            tensor = math.gcd(jax.local_device_count(), *sizes)
+            tower = (vision.heads, vision.mlp_dim, model.dim) if (vision := model.vision) else ()
+            tensor = math.gcd(jax.local_device_count(), *sizes, *tower)
             section = section.model_copy(update={"tensor": tensor})
         with jax.sharding.use_abstract_mesh((mesh := section.build(jax.devices())).abstract_mesh):
             model.check_mesh()
@@ -147,6 +150,11 @@ def _open_published(name: str, overrides: Sequence[str]) -> SavedModel:
     elif tree["train"].get("objective") == "reward":
         raise _no_reward_model(name)
     config = with_pretrained(tree)
+    if not adapter and (parts := new_parts(config)):
+        raise UserError(
+            f"model.vision would give {name} a {parts[0]} that is not trained; leave it out, or "
+            "train the joined model and name that run"
+        )
     is_plain = not (adapter or config.precision.widen)
     if is_plain and (packing := published_packing(name, config.decoder.ignore)):
         # Nothing is trained here, and only frozen layers keep their codes.
@@ -210,7 +218,7 @@ def _config_of(
     tree |= {name: None for name in POST_TRAINING if given.get("train.objective", name) != name}
     tree |= {"eval": {"max_rows": tree["eval"].get("max_rows")}, "sample": None}
     if "data.eval" in given:  # These were chosen for other data.
-        tree["data"]["eval_fraction"] = tree["eval"]["max_rows"] = None
+        tree["data"]["eval_fraction"] = tree["data"]["patches"] = tree["eval"]["max_rows"] = None
     if assets.find("tokenizer.json") and given.get("data.source", "null") == "null":
         tree["data"] |= {"tokenizer": assets.name, "eos_token": None, "chat_template": None}
     return validate(with_overrides(tree, overrides))

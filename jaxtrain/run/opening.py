@@ -123,8 +123,8 @@ def open_run_as(config: Config, data: object, eval_data: object, is_guest: bool)
             hosts.together(partial(check_new_parts, config, records[1]))
         check_mix(config, corpus)
         config = with_teacher(config, corpus.tokenizer, *records)
-        sample, seq_len = config.sample, config.data.seq_len
-        hosts.together(lambda: check_sample(sample, corpus.tokenizer, config.model, seq_len))
+        sample, section = config.sample, config.data
+        hosts.together(lambda: check_sample(sample, corpus.tokenizer, config.model, section))
         layout, mesh = early or lay_out(config)
         layout = layout.with_teacher(config.teacher)
         hosts.check_same("data", [corpus.digest, corpus.eval_digest])

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from flax import nnx
 from jax.sharding import Mesh
@@ -13,14 +14,17 @@ from jaxtrain.config import Config
 from jaxtrain.core.errors import UserError, printable
 from jaxtrain.core.hub import Repository
 from jaxtrain.core.section import Section
+from jaxtrain.data.config import DataConfig
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 from jaxtrain.models.families.base import Family
 from jaxtrain.models.generation.request import check_prompt, token_budget
+from jaxtrain.models.generation.shown import Shown
 from jaxtrain.monitor.metrics import MetricsFile
 from jaxtrain.parallel.hosts import from_primary
 from jaxtrain.run.assets import stop_ids
+from jaxtrain.run.prompt_encoding import decoded, encode_prompt, parsed
 from jaxtrain.run.run_dir import RunFolder
-from jaxtrain.run.text_generation import Writer, encode_prompt
+from jaxtrain.run.text_generation import Writer
 from jaxtrain.training.eval_config import SampleConfig
 from jaxtrain.training.hooks import Scheduled
 from jaxtrain.training.state import TrainState
@@ -33,7 +37,7 @@ _LONGEST_SAMPLE = 2**15
 
 
 def check_sample(
-    sample: SampleConfig | None, tokenizer: Tokenizer | None, model: Section, seq_len: int = 0
+    sample: SampleConfig | None, tokenizer: Tokenizer | None, model: Section, data: DataConfig
 ) -> None:
     """Refuses, before a run's first step, a `sample` section that would fail later."""
     if sample is None:
@@ -43,11 +47,13 @@ def check_sample(
     for text in sample.texts:
         key = "sample.prompt" + ("" if text == sample.prompt else f"s.{sample.prompts.index(text)}")
         try:
-            prompt = encode_prompt(tokenizer, text, sample.chat)
+            encoded = encode_prompt(tokenizer, parsed(text, data, sample.chat, sample.images), data)
+            (prompt,), (pictures,) = next(decoded([encoded], data))
             if not isinstance(model, Family):
-                check_prompt(prompt, tokenizer.vocab_size, seq_len)
+                check_prompt(prompt, tokenizer.vocab_size, data.seq_len)
                 continue
             budget = token_budget(model, prompt, sample)
+            Shown(pictures, model.vision, len(prompt))  # It refuses a picture at the end.
         except UserError as error:
             raise UserError(f"{key}: {error}") from None
         most = max(model.max_positions or 0, _LONGEST_SAMPLE)
@@ -84,8 +90,8 @@ class RunWriter:
     def sample(self, module: nnx.Module, section: SampleConfig) -> list[dict[str, str]]:
         """Each `prompt` with its `completion`."""
         with self.of(module) as writer:
-            prompts = [writer.encode(text, section.chat) for text in section.texts]
-            replies = list(writer.complete(prompts, section))
+            encode = partial(writer.encode, chat=section.chat, images=section.images)
+            replies = list(writer.write(section.texts, encode, section))
         for error in filter(None, (reply.error for reply in replies)):
             log.warning("a prompt of the sample section was refused: %s", error)
         pairs = zip(section.texts, replies, strict=True)

@@ -52,7 +52,10 @@ def _read(base: SavedModel, mesh: Mesh, name: str) -> dict[str, LoraAdapter]:
     abstract = build_abstract_state(saved.config, mesh)
     shapes = abstract.shapes
     for path in sorted({*shapes.params, *filter(is_adapter, shapes.weights)}):
-        if not (path.startswith("blocks.") and is_adapter(path)) or ".experts." in path:
+        if (
+            not (path.startswith(("blocks.", "tower.", "projector.")) and is_adapter(path))
+            or ".experts." in path
+        ):
             raise _cannot_share(name, f"trains {path}")
     if saved.stored:
         own = shapes.with_weights({k: v for k, v in shapes.weights.items() if is_adapter(k)})
@@ -105,7 +108,10 @@ def _check_model(base: SavedModel, saved: SavedModel) -> None:
     except UserError:
         raise _cannot_share(name, "has a tokenizer or a chat template of its own") from None
     ours, theirs = base.config.model.model_dump(), config.model.model_dump()
-    for key in sorted(ours.keys() - {"pretrained", "ignore", "max_positions"}):
+    free = {"pretrained", "ignore", "max_positions"}
+    if theirs.get("vision") is None:  # It was trained on the text model alone.
+        free.add("vision")
+    for key in sorted(ours.keys() - free):
         if ours[key] != theirs.get(key) and not is_only_for_training(key):
             raise _cannot_share(name, f"has model.{key}={theirs.get(key)}")
     if not run and config.data.chat_template:

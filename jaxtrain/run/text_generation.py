@@ -1,8 +1,9 @@
 """Turns prompts and chats into text, through the generation engine."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -12,37 +13,25 @@ from jax.sharding import Mesh
 from jaxtrain.config import Config
 from jaxtrain.config.backends import paged_attention_backend
 from jaxtrain.core.errors import UserError
-from jaxtrain.data.example_types import Conversation, Message
-from jaxtrain.data.readers.decoding import first_surrogate
-from jaxtrain.data.readers.messages import to_messages
+from jaxtrain.core.pictures import Placed
+from jaxtrain.data.config import DataConfig
 from jaxtrain.data.tokenization.continuation import Continuation
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.generation.config import Sampling
 from jaxtrain.models.generation.engine import Engine
 from jaxtrain.models.generation.request import FinishReason, Reply, Request
+from jaxtrain.models.generation.shown import digest
 from jaxtrain.models.generation.uncached import UncachedEngine
 from jaxtrain.models.mtp import without_mtp
 from jaxtrain.parallel.hosts import gather
 from jaxtrain.parallel.memory import explain_memory_errors
 from jaxtrain.planner.present import host_memory
+from jaxtrain.run.prompt_encoding import Encoded, Prompt, encode_prompt, in_slices, parsed
 
 T = TypeVar("T")
-Prompt = str | list[Message] | Conversation
 
 _TO_SAVE_MEMORY = "lower the batch size, set train.dtype=bfloat16, or use more devices"
-
-
-def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, chat: bool = False) -> list[int]:
-    """The prompt's ids. Messages take the chat template, and with `chat` so does a user's text."""
-    if isinstance(prompt, str) and chat:
-        prompt = Conversation([{"role": "user", "content": prompt}])
-    elif isinstance(prompt, list):
-        prompt = Conversation(to_messages(prompt, "a prompt"))
-    texts = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt.messages]
-    if first_surrogate("".join(texts)) is not None:
-        raise UserError("a prompt is not UTF-8 text; check the terminal's encoding")
-    return tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
 
 
 @dataclass(frozen=True)
@@ -90,49 +79,56 @@ class Writer:
         if self._engine:
             self._engine.release()
 
-    def encode(self, prompt: Prompt, chat: bool = False) -> list[int]:
-        return encode_prompt(self.tokenizer, prompt, chat)
+    @property
+    def data(self) -> DataConfig:
+        """The section that says how a prompt's pictures are read."""
+        return self._config.data
+
+    def encode(self, prompt: Prompt, chat: bool = False, images: Sequence[object] = ()) -> Encoded:
+        """Messages take the chat template, and with `chat` so does a user's text."""
+        return encode_prompt(self.tokenizer, parsed(prompt, self.data, chat, images), self.data)
 
     def write(
         self,
-        prompts: Sequence[T],
-        encode: Callable[[T], list[int]],
+        prompts: Iterable[T],
+        encode: Callable[[T], Encoded],
         sampling: Sampling,
         adapters: Sequence[int] | None = None,
     ) -> Iterator[Completion]:
         """As `complete`, from prompts to `encode`. One for which that fails is refused alone."""
-        encoded, errors = list[list[int]](), {}
-        for index, prompt in enumerate(prompts):
+
+        def encoded(prompt: T) -> Encoded:
             try:
-                encoded.append(encode(prompt))
+                return encode(prompt)
             except UserError as error:
-                encoded.append([])
-                errors[index] = str(error)
-        for index, result in enumerate(self.complete(encoded, sampling, adapters)):
-            yield replace(result, error=errors[index]) if index in errors else result
+                return Encoded([], error=str(error))
+
+        return self.complete(map(encoded, prompts), sampling, adapters)
 
     def complete(
         self,
-        prompts: Sequence[Sequence[int]],
+        prompts: Iterable[Encoded],
         sampling: Sampling | Sequence[Sampling],
         adapters: Sequence[int] | None = None,
     ) -> Iterator[Completion]:
         """Each prompt's completion, in order. A prompt that is given again draws anew."""
-        samplings = [sampling] * len(prompts) if isinstance(sampling, Sampling) else sampling
-        requests, seen = [], Counter[tuple]()
-        for prompt, own, adapter in zip(
-            prompts, samplings, adapters or [0] * len(prompts), strict=True
-        ):
-            key = (tuple(prompt), own, adapter)
-            requests.append(self._request(prompt, own, seen[key], adapter))
-            seen[key] += 1
-        ended, shown = {}, 0
-        for reply in self._generate(requests):
-            if reply.finish_reason:
-                ended[reply.index] = reply
-            while shown in ended:
-                yield self._completion(ended.pop(shown))
-                shown += 1
+        samplings = itertools.repeat(sampling) if isinstance(sampling, Sampling) else sampling
+        settings = zip(samplings, adapters or itertools.repeat(0), strict=False)
+        seen = Counter[tuple]()
+        for some in in_slices(prompts, self.data):
+            requests, errors = [], [prompt.error for prompt, _ in some]
+            for (prompt, pictures), (own, adapter) in zip(some, settings, strict=False):
+                key = (tuple(prompt.ids), own, adapter, *(digest(p) for p, _ in pictures))
+                requests.append(self._request(prompt.ids, pictures, own, seen[key], adapter))
+                seen[key] += 1
+            ended, shown = {}, 0
+            for reply in self._generate(requests):
+                if reply.finish_reason:
+                    reply.error = errors[reply.index] or reply.error
+                    ended[reply.index] = reply
+                while shown in ended:
+                    yield self._completion(ended.pop(shown))
+                    shown += 1
 
     def replies(self, requests: Sequence[Request]) -> list[Reply]:
         """Each request's reply, in order. A refused one has an `error`, and no ids."""
@@ -140,13 +136,16 @@ class Writer:
         return [by_index[index] for index in range(len(requests))]
 
     def stream(
-        self, prompt: Sequence[int], sampling: Sampling, repeat: int = 0, adapter: int = 0
+        self, prompt: Encoded, sampling: Sampling, repeat: int = 0, adapter: int = 0
     ) -> Iterator[str]:
         """One completion's text, in pieces as it comes."""
-        continuation, shown = Continuation(self.tokenizer, prompt, sampling.stop), 0
-        for reply in self._generate([self._request(prompt, sampling, repeat, adapter)]):
+        ((prompt, pictures),) = next(in_slices([prompt], self.data))
+        continuation, shown = Continuation(self.tokenizer, prompt.ids, sampling.stop), 0
+        for reply in self._generate(
+            [self._request(prompt.ids, pictures, sampling, repeat, adapter)]
+        ):
             if reply.error:
-                raise UserError(reply.error)
+                raise UserError(prompt.error or reply.error)
             text = (
                 self._completion(reply).text
                 if reply.finish_reason
@@ -183,10 +182,17 @@ class Writer:
             yield from self.engine().generate(requests, self.stop_ids, self.batch_size)
 
     def _request(
-        self, prompt: Sequence[int], sampling: Sampling, repeat: int, adapter: int
+        self,
+        prompt: Sequence[int],
+        pictures: Sequence[Placed],
+        sampling: Sampling,
+        repeat: int,
+        adapter: int,
     ) -> Request:
         has_stop = Continuation(self.tokenizer, prompt, sampling.stop).has_stop
-        return Request(prompt, sampling, repeat, adapter, has_stop if sampling.stop else None)
+        return Request(
+            prompt, sampling, repeat, adapter, has_stop if sampling.stop else None, pictures
+        )
 
     def _completion(self, reply: Reply) -> Completion:
         assert reply.finish_reason is not None

@@ -49,6 +49,8 @@ class SampleConfig(Sampling):
     """What the model continues when the run has ended, and every `every` steps."""
     prompts: Several[Text] = ()
     """Further prompts, as a list."""
+    images: Several[Text] = ()
+    """The paths of pictures that go with each prompt."""
     every: Count | None = None
     """Steps between [samples](evaluation.md#samples); null for the last step alone."""
     chat: bool = False

@@ -107,7 +107,7 @@ def paged_attention(
         raise ValueError(f"expected horizons of int32[{len(first)}]; found {found}")
     check_softmax(soft_cap, sinks, heads=q.shape[2])
     sizes = (q.shape[2], kv_heads, head_dim, value_dim, page_size)
-    variant = (is_chunked, soft_cap, sinks is not None)
+    variant = (is_chunked, soft_cap, sinks is not None, horizons is not None)
     call = Call(*sizes, q.dtype.name, window, scale, jax.lax.axis_size(axis_name), *variant)
     attend = BACKENDS[resolve_backend(backend, call)].attend
     arrays = (q, keys, values, table, first, count)

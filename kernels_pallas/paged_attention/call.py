@@ -32,6 +32,7 @@ class Call:
     is_chunked: bool = False
     soft_cap: float | None = None
     has_sinks: bool = False
+    has_horizons: bool = False
 
     @property
     def group(self) -> int:

@@ -91,7 +91,13 @@ def error(backend: str, call: Call) -> float:
     )
     samples = (Inputs.of(call, q_len, rows) for q_len, rows in _ROWS.items())
     pairs = ([attend(*each, backend=name) for name in (backend, "reference")] for each in samples)
-    return max(float(_error(*pair)) for pair in pairs)
+    errors = [_error(*pair) for pair in pairs]
+    if call.has_horizons:  # The first half of each row's queries sees the keys of all of them.
+        whole = Inputs.of(call, max(_ROWS), _ROWS[max(_ROWS)])
+        half, ends = whole._replace(counts=(whole.counts + 1) // 2), whole.firsts + whole.counts
+        pair = (attend(*half, horizons=ends, backend=name) for name in (backend, "reference"))
+        errors.append(_error(*pair))
+    return max(map(float, errors))
 
 
 @jax.jit

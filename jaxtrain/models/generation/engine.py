@@ -23,7 +23,7 @@ from jaxtrain.models.generation.geometry import (
     usual_geometry,
 )
 from jaxtrain.models.generation.paged_cache import PagedCache, Row
-from jaxtrain.models.generation.programs import Inputs, Programs
+from jaxtrain.models.generation.programs import Programs
 from jaxtrain.models.generation.request import (
     NOT_FINITE,
     Reply,
@@ -32,7 +32,7 @@ from jaxtrain.models.generation.request import (
     token_budget,
 )
 from jaxtrain.models.generation.sampling import Sampler, settings_in_use
-from jaxtrain.models.generation.tower_passes import TowerPasses
+from jaxtrain.models.generation.tower_passes import TowerPasses, with_places
 from jaxtrain.models.generation.weights import for_decoding, should_transpose
 from jaxtrain.models.layers.context import Execution
 from jaxtrain.models.layers.self_attention import SelfAttention
@@ -95,7 +95,10 @@ class Engine:
             self._usual = self._geometry = geometry = geometry.on_mesh()
             layers = [b.attention for b in model.blocks if isinstance(b.attention, SelfAttention)]
             calls = [layer.paged_call(geometry.page_size, self._dtype) for layer in layers]
+            if model.tower and self._config.has_two_way_pictures:
+                calls = [replace(call, has_horizons=True) for call in calls]
         execution = Execution(
+            attention="portable",
             linear_attention="portable",
             context_strategy=None,
             moe=MoeConfig(kernel="portable"),
@@ -219,7 +222,7 @@ class Engine:
             return not all(slot.is_prefilled for each in cache.replicas for slot in each.slots)
         inputs = cache.inputs(rows, size, length)
         if tower:
-            inputs = self._with_places(inputs, rows, is_prefill=True)
+            inputs = with_places(inputs, rows, self._config, is_prefill=True)
             inputs = inputs._replace(pictures=tower.of_rows(rows, size, length))
         routes = self.programs.prefill(inputs)
         if routes is not None:
@@ -229,20 +232,6 @@ class Engine:
             scheduler.prefilled(plan)
         self.stats.prefilled += sum(count for *_, count in rows.values())
         return True
-
-    def _with_places(self, inputs: Inputs, rows: dict[int, Row], is_prefill: bool) -> Inputs:
-        """The inputs with what pictures change in RoPE and in the mask."""
-        vision = self._config.vision
-        assert vision is not None
-        lags, horizons = np.zeros((*inputs.tokens.shape, 3), np.int32), np.zeros_like(inputs.first)
-        has_lags, has_horizons = self._config.has_multi_axis_rope, vision.two_way and is_prefill
-        for at, (slot, first, *_) in rows.items():
-            horizons[at] = slot.reply.shown.horizon(first)
-            if has_lags:
-                lags[at] = slot.reply.shown.lags(first, lags.shape[1])
-        return inputs._replace(
-            lags=lags if has_lags else None, horizons=horizons if has_horizons else None
-        )
 
     def _decode(
         self,
@@ -261,7 +250,7 @@ class Engine:
         }
         inputs = cache.inputs(rows, size, 1)
         if self._has_pictures:
-            inputs = self._with_places(inputs, rows, is_prefill=False)
+            inputs = with_places(inputs, rows, self._config, is_prefill=False)
         replies = {at: slot.reply for at, (slot, *_) in rows.items()}
         sampler = self._sampler.of(replies, len(inputs.first), in_use, self._config.vocab_size or 0)
         stops = np.array([*stop_ids, *[NOT_FINITE] * (8 - len(stop_ids) % 8)], np.int32)

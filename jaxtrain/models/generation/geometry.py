@@ -6,6 +6,7 @@ from typing import Self
 
 from jax.sharding import Mesh
 
+from jaxtrain.core.picture_format import PictureFormat
 from jaxtrain.models.layers.kv_cache import STATE
 from jaxtrain.parallel.rules import shards
 
@@ -83,6 +84,12 @@ ON_ACCELERATOR = Geometry(
 
 def usual_geometry(mesh: Mesh) -> Geometry:
     return ON_CPU if mesh.devices.flat[0].platform == "cpu" else ON_ACCELERATOR
+
+
+def picture_room(form: PictureFormat, patches: int) -> int:
+    """Room for at least so many patches, in one of few sizes."""
+    unit = form.merge**2 if form.resize == "native" else form.grid(1, 1).patches
+    return unit * power_at_least(-(-patches // unit), 2)
 
 
 def round_up(number: int, step: int) -> int:

@@ -20,6 +20,7 @@ from jaxtrain.models.generation.engine import CACHE_SHARE, Engine
 from jaxtrain.models.generation.geometry import Geometry, usual_geometry
 from jaxtrain.models.generation.paged_cache import PagedCache
 from jaxtrain.models.generation.sampling import RolloutSampler
+from jaxtrain.models.generation.tower_passes import with_places
 from jaxtrain.models.layers.weights import Module
 from jaxtrain.parallel.offload import shard_bytes
 from kernels_pallas.paged_attention import Call
@@ -110,8 +111,10 @@ class RolloutEngine(Engine):
         lowered = {}
         if self.tower:
             lowered["tower"], pictures = self.tower.lower(held[0], self._demand.patches, prefill)
-            prefill = self._with_places(prefill._replace(pictures=pictures), {}, is_prefill=True)
-            decode = self._with_places(decode, {}, is_prefill=False)
+            prefill = with_places(
+                prefill._replace(pictures=pictures), {}, self._config, is_prefill=True
+            )
+            decode = with_places(decode, {}, self._config, is_prefill=False)
         return lowered | {
             "prefill": programs.prefill_program.lower(*held, prefill),
             "decode": programs.decode_program.lower(*held, decode, sampler, stops, np.int32(1)),

@@ -20,7 +20,7 @@ def digest(picture: Picture) -> int:
     """A picture's hash, from 0 to 2**63."""
     rows, columns = picture.grid
     pixels = np.ascontiguousarray(picture.pixels)
-    return xxhash.xxh3_64_intdigest(pixels, seed=int(rows) << 32 | int(columns)) >> 1  # type: ignore[arg-type]
+    return xxhash.xxh3_64_intdigest(pixels, seed=int(rows) << 32 | int(columns)) >> 1
 
 
 class Run(NamedTuple):

@@ -15,7 +15,8 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtrain.core.batch import PADDING, TextBatch
 from jaxtrain.core.pictures import PICTURES, Pictures, Placed, with_pictures
 from jaxtrain.core.types import PyTree, Shape
-from jaxtrain.models.generation.geometry import power_at_least
+from jaxtrain.models.decoder_config import DecoderConfig
+from jaxtrain.models.generation.geometry import picture_room
 from jaxtrain.models.generation.paged_cache import Row
 from jaxtrain.models.generation.programs import Inputs, Programs
 from jaxtrain.models.generation.scheduler import Slot
@@ -95,15 +96,12 @@ class TowerPasses:
         """A full pass with room for so many patches, and the shapes of a prefill's `pictures`."""
         inputs = self._inputs([[]] * len(self._held), self._room(max(patches, self._patches)))
         lowered = self.tower_program.lower(weights, *inputs)
-        features = self.gather_program.eval_shape(lowered.out_info, prefill.tokens)
+        features = jax.eval_shape(self.gather_program, lowered.out_info, prefill.tokens)
         return lowered, (features, prefill.tokens)
 
     def _room(self, patches: int) -> int:
         """The size of a pass that has this many patches on its fullest replica."""
-        form = self._form
-        unit = form.merge**2 if form.resize == "native" else form.grid(1, 1).patches
-        units = -(-max(patches, self._patches >> (_SIZES - 1)) // unit)
-        return unit * power_at_least(units, 2)
+        return picture_room(self._form, max(patches, self._patches >> (_SIZES - 1)))
 
     def _inputs(self, rows: Sequence[Sequence[_Wanted]], room: int) -> tuple[Pictures, np.ndarray]:
         """A pass's pictures, with a row for each replica, and each row's adapter."""
@@ -143,6 +141,21 @@ class TowerPasses:
         index = constrain(jnp.maximum(sources, 0).reshape(len(self._held), -1), "rows")
         take = jax.vmap(lambda own, at: own[at])
         return tuple(take(x, index).reshape(*sources.shape, -1) for x in features)
+
+
+def with_places(
+    inputs: Inputs, rows: Mapping[int, Row], config: DecoderConfig, is_prefill: bool
+) -> Inputs:
+    """The inputs with what pictures change in RoPE and in the mask."""
+    if config.has_multi_axis_rope:
+        inputs = inputs._replace(lags=np.zeros((*inputs.tokens.shape, 3), np.int32))
+        for at, (slot, first, *_) in rows.items():
+            inputs.lags[at] = slot.reply.shown.lags(first, inputs.tokens.shape[1])
+    if config.has_two_way_pictures and is_prefill:
+        inputs = inputs._replace(horizons=np.zeros_like(inputs.first))
+        for at, (slot, first, *_) in rows.items():
+            inputs.horizons[at] = slot.reply.shown.horizon(first)
+    return inputs
 
 
 def _first_that_fit(wanted: Sequence[_Wanted], room: int) -> list[_Wanted]:

@@ -19,6 +19,7 @@ from jaxtrain.core.activity import activity
 from jaxtrain.core.errors import RunError, UserError
 from jaxtrain.core.files import local_folder
 from jaxtrain.core.types import Json
+from jaxtrain.data.config import DataConfig
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 from jaxtrain.training.eval_config import EvalConfig
 
@@ -58,16 +59,21 @@ class Harness:
                 self._tasks = manager.load([*dict.fromkeys(names)])
         for name, task in self._tasks["tasks"].items():
             self._check_safe(name, getattr(task, "UNSAFE_CODE", False))
-            if getattr(task, "MULTIMODAL", False):
-                raise UserError(f"the task {name} has images or sound; leave it out")
             shots, own = config.num_fewshot, task.get_config("num_fewshot")
             if shots and own == 0:
                 log.warning("the task %s allows no few-shot examples, so it has none", name)
             task.set_config("num_fewshot", (own or 0) if shots is None or own == 0 else shots)
+            _check_media(name, task)
             task.process_results = _with_beat(task.process_results)
 
     def evaluate(
-        self, tokenizer: Tokenizer, max_length: int, ask: Callable, is_brief: bool, samples: bool
+        self,
+        tokenizer: Tokenizer,
+        data: DataConfig,
+        max_length: int,
+        ask: Callable,
+        is_brief: bool,
+        samples: bool,
     ) -> Json:
         """lm-eval's results as JSON, and `truncated`. If `is_brief`, with no standard errors."""
         config = self._config
@@ -83,7 +89,7 @@ class Harness:
             for task in self._tasks["tasks"].values():
                 task.set_fewshot_seed(_OTHER_SEED)
             results = evaluate(
-                lm=(backend := Backend(tokenizer, max_length, ask)),
+                lm=(backend := Backend(tokenizer, data, max_length, ask)),
                 task_dict=self._tasks,
                 limit=config.limit,
                 bootstrap_iters=0 if is_brief else 1000,
@@ -105,6 +111,24 @@ class Harness:
                 f"the task {name} runs the code that the model writes, with your rights; to allow "
                 "it, give --confirm-run-unsafe-code, or a run eval.confirm_run_unsafe_code=true"
             )
+
+
+def _check_media(name: str, task: Any) -> None:
+    """Refuses a task whose sound or pictures would be lost."""
+    if task.get_config("doc_to_audio"):
+        raise UserError(f"the task {name} has sound, which no model here takes; leave it out")
+    if not task.get_config("doc_to_image"):
+        return
+    if task.get_config("num_fewshot"):
+        raise UserError(
+            f"the task {name} has pictures, and lm-eval gives none with few-shot examples; set "
+            "their number to 0"
+        )
+    if task.get_config("output_type") == "loglikelihood_rolling":
+        raise UserError(
+            f"the task {name} has pictures, and loglikelihood_rolling no context to hold them; "
+            "use the output_type loglikelihood"
+        )
 
 
 def _manager(config: EvalConfig) -> Any:

@@ -14,6 +14,8 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtrain.core.activity import activity
 from jaxtrain.core.batch import PADDING, TextBatch
 from jaxtrain.core.errors import RunError, UserError
+from jaxtrain.core.picture_format import PictureFormat
+from jaxtrain.core.pictures import Placed
 from jaxtrain.core.user_code import blamed_on
 from jaxtrain.data.packing.best_fit import best_fit
 from jaxtrain.models.decoder import Decoder
@@ -22,6 +24,7 @@ from jaxtrain.models.predictions import Predictions, as_predictions
 from jaxtrain.models.protocol import Model, forward
 from jaxtrain.parallel.compiler import jit_on
 from jaxtrain.parallel.rules import shards, spec
+from jaxtrain.run.prompt_encoding import with_any_pictures
 
 _ACCELERATOR_TOKENS = 4096
 """The tokens that keep one accelerator busy. A CPU takes one sequence at a time."""
@@ -40,6 +43,7 @@ class _Input(NamedTuple):
     tokens: tuple[int, ...]
     targets: dict[Target, tuple[float, bool]]
     """Each target's log-probability and whether it is the likeliest, once they are known."""
+    pictures: Sequence[Placed] = ()
 
 
 class Scorer:
@@ -56,20 +60,30 @@ class Scorer:
             self._shards, self._by_rows = shards("rows"), NamedSharding(mesh, spec("rows"))
         self._program = jit_on(mesh, self._score, NamedSharding(mesh, spec()))
 
-    def __call__(self, module: nnx.Module, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
-        """Each continuation's log-probability, and whether greedy decoding would give it."""
-        inputs: dict[tuple[int, ...], _Input] = {}
+    def __call__(
+        self, module: nnx.Module, pairs: Sequence[Pair], pictures: Sequence[Sequence[Placed]] = ()
+    ) -> list[tuple[float, bool]]:
+        """Each continuation's log-probability, and whether greedy decoding would give it.
+
+        `pictures` has those of each context. Contexts share what is the same `Picture` object.
+        """
+        inputs: dict[tuple, _Input] = {}
         asked: list[tuple[_Input, list[Target]]] = []
-        for context, continuation in pairs:
+        for (context, continuation), shown in zip(
+            pairs, pictures or [()] * len(pairs), strict=True
+        ):
             tokens = (*context, *continuation[:-1])
-            own = inputs.setdefault(tokens, _Input(tokens, {}))
+            key = tokens, *((id(picture), *starts) for picture, starts in shown)
+            own = inputs.setdefault(key, _Input(tokens, {}, shown))
             asked.append((own, list(enumerate(continuation, len(context) - 1))))
             own.targets.update(dict.fromkeys(asked[-1][1], (0.0, False)))
 
         parts, pending = nnx.split(module), None
+        vision = module.config.vision if isinstance(module, Decoder) else None
+        form = vision.picture_format() if vision else None
         # A user's model may not keep the documents of a sequence apart.
         for rows, length in self._batches([*inputs.values()], isinstance(module, Decoder)):
-            results = self._dispatch(parts, rows, length)
+            results = self._dispatch(parts, rows, length, form)
             if pending:  # The devices run this batch while the host reads the one before.
                 _collect(*pending)
             pending = rows, results
@@ -82,17 +96,19 @@ class Scorer:
         self, inputs: list[_Input], is_packed: bool
     ) -> Iterator[tuple[list[list[_Input]], int]]:
         """Each batch's sequences, as the inputs that they hold, and their length."""
-        by_length = defaultdict[int, list[_Input]](list)
+        by_length = defaultdict[tuple[int, bool], list[_Input]](list)
         for each in inputs:
             doublings = ((len(each.tokens) - 1) // self._seq_len).bit_length()
-            by_length[self._seq_len << doublings].append(each)
-        for length, group in by_length.items():
+            by_length[self._seq_len << doublings, bool(each.pictures)].append(each)
+        for (length, _), group in by_length.items():
             rows = _packed(group, length) if is_packed else [[each] for each in group]
             size = self._shards * max(1, self._busy_tokens // length)
             rows += [[]] * (-len(rows) % size)
             yield from ((rows[at : at + size], length) for at in range(0, len(rows), size))
 
-    def _dispatch(self, parts: tuple, rows: list[list[_Input]], length: int) -> tuple:
+    def _dispatch(
+        self, parts: tuple, rows: list[list[_Input]], length: int, form: PictureFormat | None
+    ) -> tuple:
         tokens, positions = np.zeros((2, len(rows), length), np.int32)
         segments = np.full(tokens.shape, PADDING, np.int32)
         count = max(sum(len(each.targets) for each in row) for row in rows)
@@ -108,6 +124,8 @@ class Scorer:
                 index[own] += start
                 start, first = span[1].stop, own[1].stop
         batch = TextBatch(tokens, 0 * tokens, positions, segments, np.zeros_like(tokens, "float32"))
+        if form and any(placed := [*map(_pictures_of, rows)]):
+            batch = with_any_pictures(batch, placed, form)
         arrays = jax.tree.map(
             lambda x: jax.make_array_from_callback(x.shape, self._by_rows, x.__getitem__),
             (batch, index, ids),
@@ -155,6 +173,17 @@ class Scorer:
 def _packed(inputs: list[_Input], length: int) -> list[list[_Input]]:
     order, offsets = best_fit(np.array([len(each.tokens) for each in inputs]), length)
     return [[inputs[at] for at in row] for row in np.split(order, offsets[1:-1])]
+
+
+def _pictures_of(row: list[_Input]) -> list[Placed]:
+    """A sequence's pictures, each once."""
+    placed, first = dict[int, Placed](), 0
+    for each in row:
+        for picture, starts in each.pictures:
+            known = placed.get(id(picture), Placed(picture, ())).starts
+            placed[id(picture)] = Placed(picture, [*known, *(first + at for at in starts)])
+        first += len(each.tokens)
+    return [*placed.values()]
 
 
 def _collect(rows: list[list[_Input]], results: tuple) -> None:

@@ -24,8 +24,10 @@ from jaxtrain.models.families.base import Family
 from jaxtrain.models.generation.config import Sampling
 from jaxtrain.parallel.hosts import from_primary, is_primary, together
 from jaxtrain.parallel.rules import shards
+from jaxtrain.run.prompt_encoding import decoded
 from jaxtrain.run.tasks.harness import Harness
 from jaxtrain.run.tasks.likelihood import Scorer
+from jaxtrain.run.tasks.pictures import unpacked
 from jaxtrain.run.text_generation import Writer
 from jaxtrain.training.eval_config import EvalConfig
 
@@ -53,11 +55,16 @@ class Candidate:
         return max(most, _USUAL_LENGTH) if states_none and most == seq_len else most
 
     def answer(self, kind: str, requests: list[Any]) -> list[Any]:
+        prompts = (unpacked(ids, *pictures) for ids, _, *pictures in requests)
+        rest = iter(request[1] for request in requests)
         if kind == "score":
-            return self.scorer(self.module, requests)
-        prompts, settings = zip(*requests, strict=True)
+            answers = []
+            for contexts, pictures in decoded(prompts, self.writer.data):
+                pairs = [*zip(contexts, rest, strict=False)]
+                answers += self.scorer(self.module, pairs, pictures)
+            return answers
         replies = []
-        for reply in self.writer.complete(prompts, [Sampling(**each) for each in settings]):
+        for reply in self.writer.complete(prompts, [Sampling(**each) for each in rest]):
             if reply.error:
                 raise UserError(f"a task's request was refused: {reply.error}")
             replies.append([*reply.ids])
@@ -92,7 +99,8 @@ class Tasks:
             while isinstance(message := from_primary(lambda: None), list):  # What `_lead` sends
                 answer(*message)
             return message
-        run = partial(self._harness.evaluate, model.writer.tokenizer, model.max_length)
+        writer = model.writer
+        run = partial(self._harness.evaluate, writer.tokenizer, writer.data, model.max_length)
         return _lead(lambda ask: run(ask, is_brief, samples), answer)
 
 

@@ -96,8 +96,8 @@ def test_a_mistake_is_named(call, message, model):
 
 def test_every_form_of_a_prompt_gives_the_likeliest_tokens(model, caplog):
     messages = [{"role": "user", "content": "the"}]
-    ids, chat_ids = model.tokenizer.encode("the cat"), model.writer.encode(messages)
-    prompts = ["the cat", np.array(ids), [1] * 49, messages, chat_ids, {"text": "a"}]
+    ids, chat_ids = model.tokenizer.encode("the cat"), model.encode(messages)
+    prompts = ["the cat", np.array(ids), [1] * 49, messages, chat_ids, {"colour": "a"}]
     text, by_ids, long, chat, by_chat_ids, odd = model.generate(prompts, max_tokens=4)
     assert (text.ids, chat.ids) == (by_ids.ids, by_chat_ids.ids)
     assert (long.finish_reason, odd.finish_reason) == ("refused", "refused")
@@ -112,7 +112,8 @@ def test_every_form_of_a_prompt_gives_the_likeliest_tokens(model, caplog):
 
 
 def test_a_filter_draws_unless_a_temperature_of_0_is_given(model, monkeypatch):
-    monkeypatch.setattr("jaxtrain.api.model._complete", lambda *given: given[3].temperature)
+    monkeypatch.setattr(model.writer, "write", lambda *given: [given[2].temperature])
+    monkeypatch.setattr("jaxtrain.api.model._checked", max)
     options = {}, {"top_k": np.int64(5)}, {"min_p": 0.1, "temperature": 0.0}
     assert [model.generate("a", **each) for each in options] == [0, 1, 0]
 

@@ -10,6 +10,7 @@ from jaxtrain.data.tokenization.tokenizer import load_tokenizer
 from jaxtrain.models.generation.config import Sampling
 from jaxtrain.models.generation.weights import for_decoding
 from jaxtrain.run.load_model import open_model
+from jaxtrain.run.prompt_encoding import Encoded
 from jaxtrain.run.stacking import stack_adapters
 from jaxtrain.run.text_generation import Writer
 from tests.support import adapters, exported, generation, tiny, vocabulary
@@ -39,7 +40,7 @@ def test_a_mixed_batch_gives_each_request_what_its_adapter_gives_alone(kind, tmp
 
     writer = Writer(stacked, mesh, saved.config, load_tokenizer(saved.config.data), ())
     prompt, chosen = [*range(40, 75)], [1, 0, 2, 1, 2, 0]  # Long enough to share a cached prefix.
-    found = [*writer.complete([prompt] * 6, Sampling(max_tokens=5), chosen)]
+    found = [*writer.complete([Encoded(prompt)] * 6, Sampling(max_tokens=5), chosen)]
     assert len({tuple(each.logprobs) for each in found[:3]}) == 3
     alone = [generation.plain_logprobs(opened(folder)[1], 40) for folder in folders]
     for reply, index in zip(found, chosen, strict=True):

@@ -19,6 +19,7 @@ from jaxtrain.models.generation.request import check_prompt, open_replies
 from jaxtrain.run.samples import check_sample
 from jaxtrain.run.text_generation import Writer
 from jaxtrain.training.eval_config import SampleConfig
+from tests.support import tiny
 
 SIZES = {"layers": 1, "dim": 8, "heads": 1, "vocab_size": 256, "max_positions": 16}
 
@@ -44,7 +45,7 @@ class Scripted:
 
 
 def scripted(text):
-    writer = Writer(None, None, None, load_tokenizer(DataConfig()), {255})
+    writer = Writer(None, None, tiny.config(), load_tokenizer(DataConfig()), {255})
     writer._engine = Scripted(text.encode() + b"\xff")
     return writer
 
@@ -61,10 +62,10 @@ def scripted(text):
 )
 def test_a_reply_ends_before_a_stop_string_streamed_or_not(settings, text, count, reason):
     writer, sampling = scripted("aab東京c"), Sampling(**settings)
-    (whole,) = writer.complete([[ord("p")]], sampling)
+    (whole,) = writer.complete([writer.encode("p")], sampling)
     assert (whole.text, whole.finish_reason) == (text, reason)
     assert len(whole.ids) == len(whole.logprobs) == count
-    pieces = list(writer.stream([ord("p")], sampling))
+    pieces = list(writer.stream(writer.encode("p"), sampling))
     assert "".join(pieces) == text and (len(text) == 1 or text not in pieces)
 
 
@@ -108,7 +109,7 @@ def test_prompts_come_from_a_file_and_never_from_what_is_left_in_a_pipe(tmp_path
 
 def test_each_request_has_its_own_stops_and_a_repeated_one_draws_anew():
     writer, plain = scripted("abc"), Sampling()
-    results = writer.complete([[1], [1], [2], [1]], [plain, Sampling(stop="b"), plain, plain])
+    results = writer.complete(map(writer.encode, "xxyx"), [plain, Sampling(stop="b"), plain, plain])
     assert [result.text for result in results] == ["abc", "a", "abc", "abc"]
     assert [request.repeat for request in writer.engine().requests] == [0, 0, 0, 1]
 
@@ -153,6 +154,6 @@ def test_typed_lines_are_one_conversation_and_piped_ones_are_not(
 def test_a_sample_that_would_fail_is_refused_ahead(tmp_path, model, sample, message):
     (template := tmp_path / "a.jinja").write_text("{{ raise_exception('no') }}")
     tokenizer = load_tokenizer(DataConfig(chat_template=str(template)))
-    check_sample(SampleConfig(prompt="0" * 16), tokenizer, model)
+    check_sample(SampleConfig(prompt="0" * 16), tokenizer, model, DataConfig())
     with pytest.raises(UserError, match=rf"sample\.prompt.*{message}"):
-        check_sample(SampleConfig(**sample), tokenizer, model)
+        check_sample(SampleConfig(**sample), tokenizer, model, DataConfig())

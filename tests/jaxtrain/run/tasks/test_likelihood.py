@@ -40,7 +40,7 @@ def test_packed_and_shared_requests_score_as_each_does_alone(mesh):
     state, engine = step.init(), step.engine
     scorer = Scorer(engine.mesh, engine.loss.execution, 16)
     dispatch, inputs = scorer._dispatch, []
-    scorer._dispatch = lambda parts, rows, n: inputs.extend(rows) or dispatch(parts, rows, n)
+    scorer._dispatch = lambda *given: inputs.extend(given[1]) or dispatch(*given)
 
     log_p, is_greedy = zip(*scorer(step.model(state), pairs), strict=True)
 

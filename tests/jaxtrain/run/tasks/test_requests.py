@@ -42,7 +42,9 @@ def tokenizer(tmp_path_factory):
 def asked(tokenizer, method, *arguments, answer=None):
     """What the model is asked, the back end's answers, and its count of cut contexts."""
     seen = []
-    backend = Backend(tokenizer, 6, lambda _, some: seen.extend(some) or [answer] * len(some))
+    backend = Backend(
+        tokenizer, DataConfig(), 6, lambda _, some: seen.extend(some) or [answer] * len(some)
+    )
     requests = [Instance(method, {}, each, 0, ("own", 7, 1)) for each in arguments]
     return seen, getattr(backend, method)(requests), backend.truncated
 
@@ -92,7 +94,7 @@ def test_each_request_has_its_own_stop_strings_and_settings(tokenizer):
 
 
 def test_a_chat_may_end_in_the_middle_of_the_assistants_turn(tokenizer):
-    render = Backend(tokenizer, 6, None).apply_chat_template
+    render = Backend(tokenizer, DataConfig(), 6, None).apply_chat_template
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b "}]
     assert render(turns[:1]) == "<s>User:\na</s>\nAssistant:\n"
     assert render(turns, add_generation_prompt=False) == render(turns[:1]) + "b "
@@ -117,7 +119,7 @@ def test_tasks_are_evaluated_alike_twice_and_leave_the_process_as_it_was(tmp_pat
 
     before, beats = process(), activity.beats
     harness = Harness(task_options(tasks="both, read", include_path=str(folder), num_fewshot=1))
-    arguments = load_tokenizer(DataConfig()), 512, ask, True, True
+    arguments = load_tokenizer(DataConfig()), DataConfig(), 512, ask, True, True
     first, second = (harness.evaluate(*arguments) for _ in range(2))
     assert first == second and seen[:2] == seen[2:] and process() == before
     assert activity.beats - beats >= 2 * 2 * 15 and not capsys.readouterr().out
