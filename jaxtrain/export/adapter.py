@@ -35,12 +35,12 @@ from jaxtrain.models.peft.config import CONFIG, WEIGHTS
 from jaxtrain.models.peft.limits import MERGE, STAGED, why_no_adapter
 from jaxtrain.models.peft.towers import is_of_projector, projector_module, sees_pictures
 from jaxtrain.models.pretrained import overridden_keys
+from jaxtrain.models.pretrained_tower import PREPROCESSING
 from jaxtrain.run import assets
 from jaxtrain.run.load_model import SavedModel, is_only_for_training
 
 _EMBEDDING = "embedding.table"
-_PREPROCESSING = ("resize", "min_pixels", "max_pixels", "resample", "mean", "std")
-_FREE_KEYS = ("vocab_size", *(f"vision.{key}" for key in _PREPROCESSING))
+_FREE_KEYS = ("vocab_size", *(f"vision.{key}" for key in PREPROCESSING))
 """The keys of `model` that the adapter's own tables and processor's files carry."""
 
 
