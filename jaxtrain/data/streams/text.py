@@ -41,7 +41,7 @@ from jaxtrain.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 log = logging.getLogger(__name__)
 
 _NO_PICTURES = (
-    "streamed data takes no pictures, since their sizes must be known before the run; set "
+    "the data is streamed, and the sizes of pictures must be known before the run; set "
     "data.stream=false, or give a datasets.Dataset for an IterableDataset"
 )
 
