@@ -13,9 +13,10 @@ from jaxtrain.models.block import Block, Stream, draw_blocks
 from jaxtrain.models.block_execution import execute_blocks
 from jaxtrain.models.layers.context import Context, Execution
 from jaxtrain.models.layers.linear import Linear, with_dropout
+from jaxtrain.models.layers.matmuls import matmul
 from jaxtrain.models.layers.norm import LayerNorm
 from jaxtrain.models.layers.rope import Rope, Rotation
-from jaxtrain.models.layers.weights import make_idle, weight
+from jaxtrain.models.layers.weights import make_idle, names_of, weight
 from jaxtrain.models.towers.config import TowerConfig
 from jaxtrain.models.towers.patches import Patches
 from jaxtrain.models.towers.placing import take
@@ -73,12 +74,11 @@ class Tower(nnx.Module):
         return [x, *(states[count] for count in early)]
 
     def _embed(self, patches: Patches, dtype: jnp.dtype) -> jax.Array:
-        """The first block's input. A kernel's rows go by channel, frame, row and column."""
+        """The first block's input."""
         config, pixels = self.config, patches.by_token(patches.pixels)
-        channels = pixels.reshape(len(pixels), 1, -1, 3).transpose(0, 3, 1, 2)
-        mean, std = (jnp.array(each)[:, None, None] for each in (config.mean, config.std))
-        frames = ((channels / 255 - mean) / std).astype(dtype).repeat(config.frames, axis=2)
-        x = with_dropout(self.patches, patches.keys, -1)(frames.reshape(len(pixels), -1))
+        mean, std = (jnp.tile(jnp.array(x), config.patch**2) for x in (config.mean, config.std))
+        layer = with_dropout(self.patches, patches.keys, -1)
+        x = _projected(layer, ((pixels / 255 - mean) / std).astype(dtype), config.frames)
         table, places = self.positions[...].astype(jnp.float32), patches.by_token(patches.places)
         if config.resize == "native":
             return constrain(x + _resampled(table, places), "tokens", None).astype(dtype)
@@ -101,6 +101,18 @@ class Tower(nnx.Module):
         axes = (self.rope.at(places[:, axis]) for axis in range(2))
         rotation: Rotation = jax.tree.map(lambda *each: jnp.concatenate(each, axis=-1), *axes)
         return replace(context, ropes=(self.rope,), rotations=(rotation,))
+
+
+def _projected(layer: Linear, pixels: jax.Array, frames: int) -> jax.Array:
+    """Multiplies `[tokens, pixels × 3]` by a kernel whose rows go by channel, frame and pixel."""
+    kernel = layer.kernel.get_value()
+    if isinstance(kernel, jax.Array) and layer.adapter is layer.recipe is None:
+        # The frames are all alike, and a kernel is less to reorder than a batch of pictures.
+        summed = kernel.reshape(3, frames, -1, kernel.shape[1]).sum(axis=1, dtype=jnp.float32)
+        by_pixel = summed.swapaxes(0, 1).reshape(-1, kernel.shape[1])
+        return layer.finish(pixels, matmul(pixels, by_pixel, names_of(layer.kernel), None))
+    channels = pixels.reshape(len(pixels), 1, -1, 3).transpose(0, 3, 1, 2)
+    return layer(channels.repeat(frames, axis=2).reshape(len(pixels), -1))
 
 
 def _resampled(table: jax.Array, places: jax.Array) -> jax.Array:

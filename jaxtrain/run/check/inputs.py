@@ -6,8 +6,10 @@ import numpy as np
 
 from jaxtrain.config import Config
 from jaxtrain.config.backends import with_checked_backends
+from jaxtrain.config.load import validate
 from jaxtrain.core.batch import PADDING, Batch, TextBatch
 from jaxtrain.core.errors import UserError
+from jaxtrain.core.pictures import pictures_of
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.user_source import Dataset
 from jaxtrain.parallel import hosts
@@ -21,6 +23,7 @@ from jaxtrain.run.check.host_arrays import to_host
 from jaxtrain.run.model_checks import check_vocabulary, vocab_size
 from jaxtrain.run.planned import lay_out
 from jaxtrain.run.sources import open_data
+from jaxtrain.run.stages import carried_weights, gains_tower, is_new_stage
 from jaxtrain.run.teacher import load_teacher, with_teacher
 from jaxtrain.run.untrained import with_token_rows
 from jaxtrain.training.abstract_state import original_path
@@ -49,7 +52,7 @@ def open_inputs(config: Config, data: object) -> tuple[Config, Corpus | Dataset,
 
 
 def host_batch(config: Config, corpus: Corpus | Dataset, step: Step) -> tuple[Batch, list[str]]:
-    """The first batch, with two documents in every sequence of text, and a note of any cuts."""
+    """The first batch, with two documents in every sequence of text, and notes on it."""
     check_vocabulary(config, corpus, vocab_size(config, corpus, step))
     batch = to_host(hosts.together(lambda: first_batch(config, corpus, step)))
     if not isinstance(batch, TextBatch):
@@ -61,8 +64,10 @@ def host_batch(config: Config, corpus: Corpus | Dataset, step: Step) -> tuple[Ba
     positions = np.where(is_second, batch.positions - cuts, batch.positions).astype(np.int32)
     count = is_second.any(axis=1).sum()
     note = f"{count} sequence(s) of one document were cut in two, to test the mask."
-    batch = batch._replace(segments=batch.segments + is_second, positions=positions)
-    return batch, [note] if count else []
+    notes = [note] if count else []
+    if (pictures := pictures_of(batch)) and (pictures.sources == PADDING).all():
+        notes.append("The first batch has no picture, so the tower was not tested.")
+    return batch._replace(segments=batch.segments + is_second, positions=positions), notes
 
 
 def first_state(config: Config, step: Step, origin: Origin, blocks: list[int] | None) -> TrainState:
@@ -71,13 +76,17 @@ def first_state(config: Config, step: Step, origin: Origin, blocks: list[int] | 
     A trained weight of zeros gets small random values: while LoRA's B is 0, so is A's gradient.
     """
     step.reserve()
-    if source := origin.source:
+    source = origin.source
+    before = validate(origin.record["config"]) if source else config
+    if source and not is_new_stage(config, before):
         changing, constants = step.shapes.parts()
         wanted = {field: changing[field] for field in ("params", "buffers")}
         found, constants = hosts.together(lambda: source.read(wanted, constants))
         state = step.shapes._replace(**found, **constants)
     else:
-        weights = load_pretrained(config, step.shapes.weights)[0]
+        is_loaded = not source or gains_tower(config, before)
+        weights = load_pretrained(config, step.shapes.weights)[0] if is_loaded else {}
+        weights |= carried_weights(source, config, before, step.shapes) if source else {}
         state = step.init(weights, load_teacher(config, step.shapes.teacher))
     shapes = step.abstract.with_blocks(blocks).shapes if blocks else step.shapes
 

@@ -14,12 +14,18 @@ from jaxtrain.core.errors import UserError
 from jaxtrain.core.pictures import PICTURES, pictures_of
 from jaxtrain.core.prefixes import is_distinct
 from jaxtrain.models.layers.context import Execution
-from jaxtrain.models.layers.weights import named_weights
+from jaxtrain.models.layers.linear import LoraAdapter
+from jaxtrain.models.layers.weights import named_weights, names_of
 from jaxtrain.models.towers.placing import FEATURES
 from jaxtrain.training.shared_prefixes import SharedPrefixEngine
 from tests.support import pictured, tiny, vlm
 
 GEMMA4 = ("model.family=gemma4", "model.layer_embedding_dim=8", "model.window=8")
+SGD = (
+    "optimizer={name: sgd, lr: 0.3, clip_norm: null}",
+    "schedule={name: constant}",
+    "model.layers=1",
+)
 MODELS = {
     "qwen3_vl": pictured.settings(deepstack_layers=[0, 1]),
     "clip": pictured.settings("clip", skips_first=False, feature_layers=[0, -2]),
@@ -35,7 +41,7 @@ def built(*settings):
     return config, nnx.jit(lambda: config.model.build(nnx.Rngs(0)))()
 
 
-@pytest.mark.sweep("gemma3", "siglip", "merged clip", "stretched")
+@pytest.mark.sweep("clip", "gemma3", "siglip", "merged clip", "stretched")
 @pytest.mark.parametrize("name", MODELS)
 def test_an_example_sees_its_own_earlier_pictures_and_no_others(name):
     config, model = built(*MODELS[name])
@@ -75,6 +81,45 @@ def test_a_tower_changes_no_other_first_weight_and_no_later_key():
         return plain, {name: seeing[name] for name in plain}
 
     jax.tree.map(np.testing.assert_array_equal, *drawn())
+
+
+def test_an_adapter_on_the_patch_embedding_starts_with_no_effect():
+    config, model = built(*pictured.settings(feature_layers=0, deepstack_layers=[]))
+    pictures, adapted = pictures_of(pictured.batch(config)), nnx.clone(model)
+    layer = adapted.tower.patches
+    layer.adapter = LoraAdapter(jax.numpy.ones((96, 1)), 16, names_of(layer.kernel), 1.0)
+    features = jax.jit(lambda *each: [x.encode_pictures(pictures, Execution()) for x in each])
+    np.testing.assert_allclose(*features(model, adapted), atol=1e-5)
+
+
+@pytest.mark.sweep("llava")
+@pytest.mark.parametrize("name", ["llava"])
+def test_check_passes_on_the_pictures_of_a_later_stage(name, tmp_path):
+    vlm.write(name, tmp_path / "base")
+    settings = ["model=null", f"model.pretrained={tmp_path / 'base'}", "train.objective=sft"]
+    settings += [f"data.train={vlm.write_chats(tmp_path)}", "data.eval_fraction=0", "train.steps=1"]
+    settings += ["data.seq_len=128", "schedule.warmup_steps=0"]
+    tiny.train([*settings, f"run.dir={tmp_path / 'first'}", "train.freeze=[tower, text]"])
+    later = (f"run.start_from={tmp_path / 'first'}", "train.steps=2", "mesh.tensor=2")
+    report = jaxtrain.check(tiny.config(*settings, *later))
+    assert report.passed, report
+    assert any(x.name.startswith("tower.") and x.size for x in report.differences["float32"])
+
+
+@pytest.mark.sweep("diloco")
+@pytest.mark.parametrize("name", ["diloco"])
+def test_islands_with_one_plain_local_step_are_data_parallelism(name):
+    def moves(*settings, devices):
+        config = tiny.config(*pictured.settings(), *SGD, *settings)
+        step = jaxtrain.build_step(config, config.build_mesh(jax.devices()[:devices]))
+        first = jax.tree.map(np.array, (state := step.init()).params)
+        state, _ = step(state, jax.device_put(pictured.batch(config), step.batch_sharding))
+        return {k: np.asarray(state.params[k]) - first[k] for k in first if "k.bias" not in k}
+
+    plain = "sync_every: 1, outer_lr: 1, outer_momentum: 0, exchange: float32"
+    found = moves(f"islands={{name: {name}, count: 2, {plain}}}", devices=4)
+    errors = tiny.relative_errors(found, moves(devices=1))
+    assert all(error < 1e-3 for error in errors.values()), errors
 
 
 def test_the_layers_past_the_last_that_is_read_are_not_trained():
