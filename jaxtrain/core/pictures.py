@@ -69,7 +69,8 @@ def with_pictures(
     batch: TextBatch, placed: Sequence[Sequence[Placed]], patches: int, form: PictureFormat
 ) -> TextBatch:
     """A batch of NumPy arrays with each sequence's pictures, in room for so many patches."""
-    like = Pictures.abstract(*batch.tokens.shape, patches, form.features)
+    rows, seq_len = batch.tokens.shape
+    like = Pictures.abstract(rows, seq_len, patches, form.features)
     new = Pictures(*(np.zeros(each.shape, each.dtype) for each in like))
     new.segments[:], new.sources[:] = PADDING, PADDING
     new.positions[:] = batch.positions[:, :, None]
