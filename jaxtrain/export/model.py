@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtrain.core.patterns import TEXT, part_of
+from jaxtrain.core.types import Json
 from jaxtrain.export.assets import copy_assets
 from jaxtrain.export.copied import Copied, other_tensors, quantised_tensors, unquantised_dtype
 from jaxtrain.export.files import cast, check_destination, new_folder, save_tensors
@@ -36,6 +38,8 @@ def export_model(saved: SavedModel, out: str, dtype: str | None) -> str:
         carried = copy_assets(source, folder)
         wrapper = settle_processor(source, folder)
         shards = _shards([*(as_stored or source.tensors), *others])
+        # A tower that no picture has reached is not widened along with the text model.
+        idle_dtype = None if dtype or saved.config.data.patches else carried["dtype"]
         if quantisation:
             dtype = unquantised_dtype(as_stored)
         if not dtype:
@@ -45,7 +49,7 @@ def export_model(saved: SavedModel, out: str, dtype: str | None) -> str:
         size = 0
         for number, shard in enumerate(shards, 1):
             file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
-            tensors = _converted(source, shard, dtype)
+            tensors = _converted(source, shard, dtype, idle_dtype)
             for each in (each for each in shard if isinstance(each, Copied)):
                 tensors |= each.as_stored() if quantisation else each.widened(dtype)
             tensors = {source.packaging.stored_name(name): x for name, x in tensors.items()}
@@ -61,7 +65,7 @@ def export_model(saved: SavedModel, out: str, dtype: str | None) -> str:
         )
         if source.model.head:  # It takes the place of the family's own.
             text["pad_token_id"] = carried["pad_token_id"]
-        config = text if wrapper is None else whole_config(wrapper, text)
+        config: Json = text if wrapper is None else whole_config(wrapper, text)
         is_siglip = (vision := source.model.vision) and vision.tower == "siglip"
         if is_siglip and not any(".head." in each.name for each in others):
             config["vision_config"] = config.get("vision_config", {}) | {"vision_use_head": False}
@@ -110,7 +114,9 @@ def _holds(dtype: str, values: np.ndarray) -> bool:
         return np.array_equal(values.astype(jnp.dtype(dtype)), values)
 
 
-def _converted(source: Source, shard: Shard, dtype: str) -> dict[str, np.ndarray]:
+def _converted(
+    source: Source, shard: Shard, dtype: str, idle_dtype: str | None
+) -> dict[str, np.ndarray]:
     """A shard's tensors that are made of the model's weights."""
     own, packaging = [each for each in shard if isinstance(each, Tensor)], source.packaging
     weights, tensors = source.merged(own), dict[str, np.ndarray]()
@@ -119,5 +125,7 @@ def _converted(source: Source, shard: Shard, dtype: str) -> dict[str, np.ndarray
         is_wide = tensor.name in packaging.float32
         if tensor.is_exact and not is_wide:
             is_wide = tensor.name not in packaging.names or not _holds(dtype, values)
-        tensors |= tensor.unstack(cast(tensor.name, values, "float32" if is_wide else dtype))
+        is_tower = part_of(tensor.parts[0]) != TEXT
+        usual = idle_dtype if is_tower and idle_dtype and _holds(idle_dtype, values) else dtype
+        tensors |= tensor.unstack(cast(tensor.name, values, "float32" if is_wide else usual))
     return tensors | {name: tensors[k] for name, k in source.copies().items() if k in tensors}

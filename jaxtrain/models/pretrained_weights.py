@@ -241,8 +241,9 @@ def load_tower(model: Family, shapes: dict[str, Shape]) -> dict[str, jax.Array]:
     assert vision is not None and vision.pretrained is not None
     name = vision.pretrained
     stored = stored_tensors(name, weight_files(Repository(name)), None)
-    own, weights = {k: like for k, like in shapes.items() if part_of(k) == TOWER}, {}
-    for tensor in tower_tensors(vision, {k: own[k] for k in own if is_stored(k)}, stored):
+    own = {k: like for k, like in shapes.items() if part_of(k) == TOWER and is_stored(k)}
+    weights: dict[str, jax.Array] = {}
+    for tensor in tower_tensors(vision, own, stored):
         source = checked(name, tensor.name, stored.get(tensor.name), tensor.shape)
         weights |= {k: place(x.__getitem__, own[k]) for k, x in tensor.split(source.read()).items()}
     return weights

@@ -16,7 +16,7 @@ LINEAR_MODULES = delta_hybrid.delta_net_modules(
 PRETOKENIZER = r"[\p{L}\p{M}]+|\p{N}| ?"
 
 
-class Qwen35Config(DeltaHybrid, MultimodalRope):
+class Qwen35Config(DeltaHybrid, MultimodalRope):  # type: ignore[misc]
     family: Literal["qwen3_5"] = "qwen3_5"
 
     hf: ClassVar = Mapping(

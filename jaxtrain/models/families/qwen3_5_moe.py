@@ -12,7 +12,7 @@ from jaxtrain.models.hf.settings import Fixed, Only, Same
 _LLAMA = llama.settings(32768, kv_heads=2, head_dim=256, rope=qwen3_5.ROPE)
 
 
-class Qwen35MoeConfig(SparseDeltaHybrid, MultimodalRope):
+class Qwen35MoeConfig(SparseDeltaHybrid, MultimodalRope):  # type: ignore[misc]
     family: Literal["qwen3_5_moe"] = "qwen3_5_moe"
 
     hf: ClassVar = Mapping(

@@ -86,10 +86,10 @@ def write_processor(vision: TowerConfig, kind: str | None = None) -> Json:
 
 
 def _native(theirs: Json, tower: Json) -> Json:
-    for ours, key in _PATCH_KEYS.items():
-        if theirs[key] != tower[ours]:
-            raise Unsupported(f"{key}={theirs[key]!r:.80}, and the tower has {tower[ours]}")
-    ours = {"resize": "native"}
+    for own, key in _PATCH_KEYS.items():
+        if theirs[key] != tower[own]:
+            raise Unsupported(f"{key}={theirs[key]!r:.80}, and the tower has {tower[own]}")
+    ours: Json = {"resize": "native"}
     for key, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
         ours[key] = theirs[key] if key in theirs else dict(theirs["size"]).get(edge)
         if ours[key] is None:

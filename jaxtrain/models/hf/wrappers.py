@@ -155,7 +155,7 @@ def read_vision(files: Files, ignored: Sequence[str] = ()) -> Json:
     config = kept(files[CONFIG])
     # The first CLIP models have a second object, which transformers prefers.
     inner = kept(config.get("vision_config")) | kept(config.get("vision_config_dict"))
-    if (kind := config.get("model_type")) in WRAPPERS:
+    if (kind := str(config.get("model_type"))) in WRAPPERS:
         ours = WRAPPERS[kind].read(files | {CONFIG: config | {"vision_config": inner}})
     elif kind in ENCODERS.values():
         ours = read_tower(kind, inner)
@@ -163,7 +163,7 @@ def read_vision(files: Files, ignored: Sequence[str] = ()) -> Json:
         ours = read_tower(ENCODERS[kind], config)
     else:
         known = ", ".join([*WRAPPERS, *ENCODERS.values()])
-        raise Unsupported(f"the tower of {kind!s:.80} is not supported, only those of {known}")
+        raise Unsupported(f"the tower of {kind:.80} is not supported, only those of {known}")
     # Since transformers 5, the image processor's settings are among the processor's.
     if (theirs := files.get(PROCESSOR, {}).get("image_processor") or files.get(PIXELS)) is None:
         raise Unsupported(f"it has no {PIXELS}, which says how a picture is prepared; add one")

@@ -96,3 +96,23 @@ def test_a_reward_model_that_has_seen_pictures_keeps_its_tower(name, tmp_path, s
         np.testing.assert_allclose(found, theirs(**each).logits.item(), rtol=0, atol=1e-4)
     succeed("export", out, tmp_path / "again")
     assert quantised.bits(tmp_path / "again") == quantised.bits(out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llava"])
+@pytest.mark.sweep("llava")
+def test_a_run_on_text_gives_the_tower_back_and_needs_no_base(name, tmp_path, succeed):
+    tensors = vlm.write(name, base := tmp_path / "base", {}, {"model_type": "siglip_vision_model"})
+    quantised.rewrite(base, {key: x.astype(jax.numpy.bfloat16) for key, x in tensors.items()})
+    tiny.train([*tiny.tuning_settings(tmp_path, "data.tokenizer=null"), "train.steps=2"])
+    before = quantised.bits(base)
+    succeed("export", tmp_path / "run", out := tmp_path / "out")
+    same = {key for key, bits in quantised.bits(out).items() if bits == before[key]}
+    assert same == {key for key in before if not key.startswith("language_model")}
+
+    base.rename(tmp_path / "gone")
+    succeed("export", tmp_path / "run", out := tmp_path / "headless")
+    assert quantised.bits(out).keys() == {key for key in before if ".head." not in key}
+    assert (
+        json.loads((out / "config.json").read_text())["vision_config"]["vision_use_head"] is False
+    )

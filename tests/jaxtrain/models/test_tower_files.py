@@ -9,6 +9,7 @@ import pytest
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.export.model import export_model
+from jaxtrain.models.precision.quantised import is_packed
 from jaxtrain.models.pretrained import overridden_keys, read_config, why_no_pictures
 from jaxtrain.models.pretrained_weights import PretrainedWeights
 from jaxtrain.run.assets import load_pretrained
@@ -50,6 +51,30 @@ def test_an_early_llava_leans_on_the_defaults_of_transformers(tmp_path):
         576,
     )
     assert vision.mean[0] == 0.48145466
+
+
+def test_qwen3_vl_and_gemma3_are_read_as_transformers_4_wrote_them(tmp_path):
+    rope = {"mrope_interleaved": True, "mrope_section": [24, 20, 20], "rope_type": "default"}
+    text = {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32}
+    text |= {"intermediate_size": 6144, "vocab_size": 151936, "num_key_value_heads": 4}
+    text |= {"head_dim": 128, "rope_scaling": rope, "rope_theta": 5000000, "num_experts": 128}
+    text |= {"norm_topk_prob": True, "mlp_only_layers": [], "moe_intermediate_size": 768}
+    config = {"model_type": "qwen3_vl_moe", "text_config": text, "tie_word_embeddings": False}
+    config |= {"vision_config": {"model_type": "qwen3_vl_moe", "out_hidden_size": 2048}}
+    pixels = {"size": {"longest_edge": 4096**2, "shortest_edge": 65536}, "patch_size": 16}
+    model = read_config(write_files(tmp_path, config, pixels | {"crop_size": None}))
+    assert model.has_multi_axis_rope and not model.tie_embeddings and not model.why_not_exported()
+    assert (model.vision.image_size, model.vision.deepstack_layers) == (768, (8, 16, 24))
+    assert model.hf.write(model)["rope_scaling"] == rope
+
+    tower = SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "vision_use_head": False}
+    config = {
+        "model_type": "gemma3",
+        "vision_config": tower | {"image_size": 896, "patch_size": 14},
+    }
+    pixels = {"size": {"height": 896, "width": 896}, "do_pan_and_scan": None, "resample": 2}
+    form = read_config(write_files(tmp_path, config, pixels)).vision.picture_format()
+    assert (form.tokens(form.grid(1, 1).patches), form.token) == (256, 262144)
 
 
 @pytest.mark.parametrize(
@@ -203,3 +228,14 @@ def test_a_joined_tower_brings_its_weights_sharded_and_no_projector(source, tmp_
 def test_what_no_architecture_holds_is_refused_by_name(family, tower, keys, reason):
     settings = (f"model.family={family}", "model.kv_heads=4", vlm.section(tower, **keys))
     assert re.search(reason, tiny.config(*settings).model.why_not_exported())
+
+
+def test_a_model_in_fp8_keeps_its_codes_beside_its_tower(tmp_path, succeed):
+    vlm.write("qwen3_5", base := tmp_path / "base")
+    quantised.fp8(base, [4, 4], r".*language_model.*mlp.*_proj\.weight")
+    succeed("export", base, out := tmp_path / "out")
+    assert quantised.bits(out) == quantised.bits(base) and read_config(str(out)).vision
+    settings = ("model=null", f"model.pretrained={base}", "lora.rank=2")
+    weights = load_pretrained(tiny.config(*settings), tiny.step(*settings).shapes.weights)[0]
+    assert is_packed(weights["blocks.0.mlp.up.kernel"])
+    assert not is_packed(weights["tower.layers.0.mlp.up.kernel"])
