@@ -24,7 +24,10 @@ def rows_of(config: Config) -> Rows:
     # Nothing says that a user's own model keeps the segments of a sequence apart.
     is_packed = config.data.pack and config.is_decoder
     routes = (model["layers"], model["top_k"]) if is_replayed else None
-    return Rows(train.sequences, config.data.seq_len, train.microbatch_count, is_packed, routes)
+    rows = Rows(train.sequences, config.data.seq_len, train.microbatch_count, is_packed, routes)
+    if not (config.data.patches and (vision := model.get("vision"))):
+        return rows
+    return rows._replace(patches=config.data.patches, form=vision.picture_format())
 
 
 def abstract_rollouts(config: Config, size: int, sharding: Sharding | None = None) -> TextBatch:

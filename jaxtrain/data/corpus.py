@@ -121,7 +121,7 @@ class Corpus:
             summary.details(subset, shares[i] if i < len(shares) else None, epoch)
             for i, subset in enumerate(self._subsets())
         ]
-        sample = summary.sample(self._subsets()[0], self.tokenizer)
+        sample = summary.sample(self._subsets(), self.tokenizer)
         return "\n\n".join("\n".join(lines) for lines in [*blocks, self._hints(), sample] if lines)
 
     def save_tokenizer(self, folder: Path) -> None:

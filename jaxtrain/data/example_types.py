@@ -1,12 +1,16 @@
 """The types of example that records become, whatever their file's format and column names."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jaxtrain.core.picture_format import Grid
 from jaxtrain.core.types import Json
 from jaxtrain.data.pictures.reference import PictureRef
+
+if TYPE_CHECKING:
+    from jaxtrain.core.pictures import Picture
 
 IGNORE_INDEX = -100
 """The label of a token that is not trained on, as in transformers."""
@@ -105,6 +109,19 @@ def text_of(content: str | list[Json], picture: str = "") -> str:
     return "".join(part.get("text", picture) for part in content)
 
 
+class PromptPicture(NamedTuple):
+    """A prompt's picture, which is decoded only for as long as it is needed."""
+
+    start: int
+    """The index of its first token."""
+    grid: Grid
+    read: Callable[[], "Picture"]
+    ref: Callable[[], PictureRef] | None = None
+    """Finds its file, unless it was taken from a batch."""
+    size: tuple[int, int] = (0, 0)
+    """Its height and its width before it is resized."""
+
+
 class Problem(NamedTuple):
     """A prompt for the model to answer, with the rest of its record for the rewards."""
 
@@ -114,6 +131,10 @@ class Problem(NamedTuple):
     ids: list[int]
     """The prompt's tokens, up to where the model's answer begins."""
     columns: Json
+    pictures: tuple[PromptPicture, ...] = ()
+    """One for each image part of the prompt, or each `PICTURE` in it."""
+    picture_columns: tuple[str, ...] = ()
+    """The columns whose value is the index of one of those, or a list of such."""
 
 
 class LocatedExample(NamedTuple):

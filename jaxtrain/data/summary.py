@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from fractions import Fraction
-from itertools import groupby
+from itertools import islice
 
 import numpy as np
 
 from jaxtrain.data.example_types import IGNORE_INDEX
+from jaxtrain.data.packing.sequences import ExampleSequences
 from jaxtrain.data.packing.subset import Subset
+from jaxtrain.data.prompts.pictures import prompt_picture
+from jaxtrain.data.shown_examples import SAMPLE_TOKENS, ShownExample, marked, pieces_of, spread
 from jaxtrain.data.tokenization.encoder import LOCATIONS_KEPT
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 
-_SAMPLE_TOKENS = 200
-"""How many tokens are shown of a document, and at each end of a long span of an example."""
+_MARKED = "with what is trained on between [[ and ]]"
 
 
 def brief(subset: Subset) -> list[str]:
@@ -30,6 +32,12 @@ def details(subset: Subset, share: Fraction | None, epoch: int) -> list[str]:
         f"{targets:,} tokens are targets, {targets / tokens:.1%} of all",
         f"sequences of {seq_len} are {positions / count / seq_len:.1%} full",
     ]
+    if room := subset.config.patches:
+        patches = sum(part.patches for part in subset.examples)
+        lines.append(
+            f"their room for {room:,} patches is {patches / count / room:.1%} full, and "
+            f"{count * room - patches:,} patches are padding"
+        )
     if share:
         passes = float(share) * epoch / count
         lines.append(f"gives {float(share):.1%} of the sequences; {passes:.3g} passes in an epoch")
@@ -39,22 +47,41 @@ def details(subset: Subset, share: Fraction | None, epoch: int) -> list[str]:
     return [_headline(subset), *(f"  {line}" for line in lines)]
 
 
-def sample(subset: Subset, tokenizer: Tokenizer | None) -> list[str]:
-    """One example as the model sees it, with its loss mask marked."""
-    for part in (part for part in subset.examples if len(part)):
-        example = part.first()
-        lines = [f"{part.store.where(example)}, with what is trained on between [[ and ]]:"]
-        for side, (ids, labels) in enumerate(part.read(example)):
-            lines += [("Chosen:", "Rejected:")[side]] if part.store.sides == 2 else []
-            if part.store.undesirable is not None:
-                lines.append("Undesirable:" if part.store.undesirable[example] else "Desirable:")
-            lines.append(_with_loss_marked(ids, labels != IGNORE_INDEX, tokenizer))
-        return lines
-    batch = subset.sequences(np.zeros(1, np.int64))
-    length = min(_SAMPLE_TOKENS, int(np.append(batch.weights[0], 0).argmin()))
+def sample(subsets: list[Subset], tokenizer: Tokenizer | None) -> list[str]:
+    """One example as the model sees it, or a few with their pictures, with the loss mask marked."""
+    first = (_shown(part, part.first(), tokenizer) for part in subsets[0].examples if len(part))
+    if examples := pictured(subsets, tokenizer) or [*islice(first, 1)]:
+        return ["\n\n".join("\n".join(each.lines(_MARKED)) for each in examples)]
+    batch = subsets[0].sequences(np.zeros(1, np.int64))
+    length = min(SAMPLE_TOKENS, int(np.append(batch.weights[0], 0).argmin()))
     ids = np.append(batch.tokens[0, 0], batch.targets[0, :length])
-    title = "The start of the first sequence, with what is trained on between [[ and ]]:"
-    return [title, _with_loss_marked(ids, np.arange(len(ids)) > 0, tokenizer)]
+    pieces = pieces_of(ids, np.arange(len(ids)) > 0, tokenizer)
+    return [f"The start of the first sequence, {_MARKED}:", marked(pieces)]
+
+
+def pictured(subsets: list[Subset], tokenizer: Tokenizer | None) -> list[ShownExample]:
+    """A few of the examples that have pictures, from all over the data."""
+    parts, kept = [], []
+    for subset in subsets:
+        for part, selection in zip(subset.parts, subset.selections, strict=True):
+            if isinstance(part, ExampleSequences) and (pictures := part.store.pictures):
+                own = np.setdiff1d(selection.examples(), part.dropped, assume_unique=True)
+                parts.append(part)
+                kept.append(own[(pictures.patches[own] > 0) & ~pictures.is_broken[own]])
+    return [_shown(parts[at], example, tokenizer) for at, example in spread(kept)]
+
+
+def _shown(part: ExampleSequences, example: int, tokenizer: Tokenizer | None) -> ShownExample:
+    store, titles = part.store, ["Chosen:", "Rejected:"] if part.store.sides == 2 else [""]
+    if store.undesirable is not None:
+        titles = ["Undesirable:" if store.undesirable[example] else "Desirable:"]
+    pictures = [prompt_picture(table, n, starts[0]) for table, n, starts in part.shown_in(example)]
+    sides = [
+        (title, pieces_of(ids, labels != IGNORE_INDEX, tokenizer, bool(pictures)))
+        for title, (ids, labels) in zip(titles, part.read(example), strict=True)
+    ]
+    form = tokenizer.picture_format if tokenizer else None
+    return ShownExample(store.where(example), sides, pictures, form)
 
 
 def notes_by_kind(subset: Subset) -> dict[str, str]:
@@ -113,6 +140,7 @@ def _notes(subset: Subset, with_locations: bool) -> Iterator[str]:
         for text, (count, locations) in store.notes.items():
             yield from _counted(count, text, locations)
     limit = f"data.seq_len={subset.config.seq_len}"
+    limit += f" and data.patches={subset.config.patches}" if subset.config.patches else ""
     found = [
         (each.store, each.held[:, 0], "were left out, since the held-out files have them too")
         for each in subset.overlaps
@@ -130,22 +158,3 @@ def _notes(subset: Subset, with_locations: bool) -> Iterator[str]:
 def _counted(count: int, text: str, locations: list[str]) -> list[str]:
     first = f"; first at {locations[0]}" if locations else ""
     return [f"{count:,} example(s) {text}{first}", *(f"  then at {at}" for at in locations[1:])]
-
-
-def _with_loss_marked(ids: np.ndarray, is_trained: np.ndarray, tokenizer: Tokenizer | None) -> str:
-    def show(start: int, end: int) -> str:
-        if end - start > 2 * _SAMPLE_TOKENS:
-            return f"{show(start, start + _SAMPLE_TOKENS)} [...] {show(end - _SAMPLE_TOKENS, end)}"
-        if not tokenizer:
-            return "".join(f" {index}" for index in ids[start:end]) + " "
-        # A decoder may drop the space that starts a text, so give it the token before.
-        before = tokenizer.decode(ids[max(start - 1, 0) : start])
-        text = tokenizer.decode(ids[max(start - 1, 0) : end])
-        return text[len(before) :] if text.startswith(before) else tokenizer.decode(ids[start:end])
-
-    pieces, start = [], 0
-    for is_marked, run in groupby(is_trained):
-        end = start + len(list(run))
-        pieces.append(f"[[{show(start, end)}]]" if is_marked else show(start, end))
-        start = end
-    return "".join(pieces).rstrip("\n")

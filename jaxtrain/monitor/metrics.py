@@ -20,6 +20,8 @@ SAMPLES = "samples/text.jsonl"
 """A run's file of rows with `samples`, each a `prompt` and its `completion`."""
 ROLLOUTS = "samples/rollouts.jsonl"
 """A run's file of rows with `groups`, each a `prompt` and its `completions` with their rewards."""
+EXAMPLES = "samples/examples.jsonl"
+"""A run's file of a few examples of its data, each with thumbnails of its `pictures`."""
 TASK_PREFIX = "task/"
 """How the name of a benchmark's score begins, as in `task/hellaswag/acc`."""
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxtrain.monitor.metrics import Row, iter_rows
+from jaxtrain.report.examples import MALFORMED, Thumbnail, thumbnails
 
 
 class Completion(NamedTuple):
@@ -17,15 +18,20 @@ class Completion(NamedTuple):
 class Group(NamedTuple):
     prompt: str
     completions: list[Completion]
+    pictures: list[Thumbnail]
 
 
 def read_rollouts(path: Path) -> dict[int, list[Group]]:
     """The groups by step. A row that is malformed is passed over."""
     found = {}
     for row in iter_rows(path):
-        with suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        with suppress(*MALFORMED):
             found[row["step"]] = [
-                Group(str(group["prompt"]), [*map(_completion, group["completions"])])
+                Group(
+                    str(group["prompt"]),
+                    [*map(_completion, group["completions"])],
+                    thumbnails(group),
+                )
                 for group in row["groups"]
             ]
     return found

@@ -16,7 +16,8 @@ import yaml
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import explain_os_errors, user_path
 from jaxtrain.monitor.goodput import read_goodput
-from jaxtrain.monitor.metrics import ROLLOUTS, SAMPLES, iter_rows
+from jaxtrain.monitor.metrics import EXAMPLES, ROLLOUTS, SAMPLES, iter_rows
+from jaxtrain.report.examples import Example, read_examples
 from jaxtrain.report.rollouts import Group, read_rollouts
 from jaxtrain.training.pipeline.plan import Plan
 
@@ -76,6 +77,13 @@ class Run:
     """The prompts with their completions at evenly spaced steps, the latest first."""
     rollouts: dict[int, list[Group]] = field(default_factory=dict)
     """The same for GRPO's groups of completions."""
+    examples: list[Example] = field(default_factory=list)
+    """A few of the data's, if it has pictures."""
+
+    @property
+    def has_pictures(self) -> bool:
+        groups = (group for each in self.rollouts.values() for group in each)
+        return bool(self.examples) or any(group.pictures for group in groups)
 
     def series(self, metric: str, after: int = -1) -> Series:
         """The values after a step. It is empty if the run has no such metric."""
@@ -96,6 +104,7 @@ def read_runs(folders: Sequence[str]) -> list[Run]:
                 _plan(path / "pipeline.json"),
                 _spaced(_samples(path / SAMPLES), _MAX_SAMPLES),
                 _spaced(read_rollouts(path / ROLLOUTS), _MAX_ROLLOUTS),
+                read_examples(path / EXAMPLES),
             )
             for whole, path in paths.items()
         ]

@@ -10,6 +10,7 @@ from jaxtrain.models.families.base import Family
 from jaxtrain.models.peft.limits import why_no_adapter
 from jaxtrain.parallel.hosts import is_primary
 from jaxtrain.parallel.mesh import AXES, has_bfloat16
+from jaxtrain.run.assets import is_exported_as_text
 from jaxtrain.training.step import Step
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,8 @@ def _describe_model(config: Config, step: Step, family: Family | None) -> None:
     if not (family and is_primary()):
         return
     is_adapted = config.lora and family.pretrained
-    if reason := family.why_not_exported():
+    exported = family.without_tower() if is_exported_as_text(config, is_trained=True) else family
+    if reason := exported.why_not_exported():
         log.warning("this model will train, evaluate and generate, but not export: %s", reason)
     elif is_adapted and (reason := why_no_adapter(family, shapes.weights, shapes.params)):
         log.info("jaxtrain export --adapter will refuse this run: %s", reason)

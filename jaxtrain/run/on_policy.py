@@ -23,7 +23,7 @@ from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.groups import sampling_metrics
 from jaxtrain.training.rl.packing import pack
 from jaxtrain.training.rl.rollouts import HELD_OUT, draw_of
-from jaxtrain.training.rl.student_samples import is_sampled, prompts_of, with_samples
+from jaxtrain.training.rl.student_samples import is_sampled, problem_of, prompts_of, with_samples
 from jaxtrain.training.state import TrainState
 from jaxtrain.training.step import Step
 
@@ -91,12 +91,12 @@ class OnPolicy:
         else:
             given = corpus.source(seed, end)(indices)
             chosen = np.flatnonzero(is_sampled(indices, self._section.on_policy, seed))
-            prompts = prompts_of(given, chosen)
+            prompts, form = prompts_of(given, chosen), rows_of(self._config).form
             drawn = [
-                (Problem("data.train", "", ids, {}), draws[row]) for row, ids in prompts.items()
+                (problem_of(given, row, ids, form), draws[row]) for row, ids in prompts.items()
             ]
             episodes = self._play(step, state, drawn)
-            batch = with_samples(given, dict(zip(prompts, episodes, strict=True)))
+            batch = with_samples(given, dict(zip(prompts, episodes, strict=True)), form)
         metrics = sampling_metrics(episodes) if episodes else {}
         return batch, metrics | {"sampling_seconds": time.perf_counter() - began}
 

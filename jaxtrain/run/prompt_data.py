@@ -42,5 +42,5 @@ def fit_prompts(config: Config, corpus: PromptCorpus) -> tuple[Config, PromptCor
         room = room._replace(opening=opening_tokens(corpus.probes(), corpus.tokenizer, environment))
     corpus = corpus.fitted(room)
     # The corpus's section has stand-in names for a program's own records.
-    data = config.data.model_copy(update={"seq_len": corpus.config.seq_len})
+    data = config.data.model_copy(update=corpus.config.model_dump(include={"seq_len", "patches"}))
     return fit_vocabulary(fit_length(config, data), corpus), corpus

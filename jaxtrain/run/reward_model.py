@@ -13,14 +13,17 @@ from jaxtrain.config import Config
 from jaxtrain.config.build import build_abstract_state, unsharded_state
 from jaxtrain.config.schema import amend
 from jaxtrain.core.errors import UserError
-from jaxtrain.data.example_types import Conversation, Message
+from jaxtrain.data.example_types import PICTURE, Completion, Conversation, Message, PromptPicture
+from jaxtrain.data.readers.pictures import as_parts
 from jaxtrain.data.tokenization.tokenizer import load_tokenizer
 from jaxtrain.models.layers.weights import cast_matrices
 from jaxtrain.parallel.hosts import together
 from jaxtrain.parallel.memory import explain_memory_errors
 from jaxtrain.parallel.mesh import MeshConfig
 from jaxtrain.run.load_model import SavedModel, open_model
-from jaxtrain.run.reward_scores import RewardScorer, encode_whole
+from jaxtrain.run.picture_token import with_picture_token
+from jaxtrain.run.prompt_encoding import Encoded, Parsed, decoded
+from jaxtrain.run.reward_scores import RewardScorer, encode_with_pictures
 from jaxtrain.training.reward_config import RewardConfig
 
 log = logging.getLogger(__name__)
@@ -28,6 +31,7 @@ log = logging.getLogger(__name__)
 _KEYS = (
     *("train.dtype", "model.max_positions", "data.tokenizer", "data.eos_token"),
     *("data.chat_template", "data.template_args.*"),
+    *("data.image_pixel_limit", "model.vision.min_pixels", "model.vision.max_pixels"),
 )
 Turns = str | list[Message]
 
@@ -69,13 +73,21 @@ def reward_model_sizes(config: Config) -> list[tuple[int, int]]:
 class RewardModel:
     """A reward function that runs a model on the run's devices. All processes make and call it.
 
-    It reads the prompts and the completions with its own tokenizer and chat template.
+    It reads the prompts and the completions with its own tokenizer, chat template and processor.
     """
 
-    def __init__(self, entry: RewardConfig, mesh: Mesh, dtype: str) -> None:
+    def __init__(
+        self, entry: RewardConfig, mesh: Mesh, dtype: str, has_pictures: bool = False
+    ) -> None:
         log.info("Loading the reward model %s", entry.source)
         saved = together(lambda: find_reward_model(entry, dtype))
-        config, self._tokenizer = saved.config, together(lambda: load_tokenizer(saved.config.data))
+        config = together(lambda: with_picture_token(saved.config))
+        if has_pictures and not config.data.picture_format:
+            raise UserError(
+                f"grpo.rewards has the model {entry.source}, which has no vision tower and would "
+                "not see the prompts' pictures; train one on pairs with pictures"
+            )
+        self._tokenizer, self._data = together(lambda: load_tokenizer(config.data)), config.data
         mesh = _mesh_for(config, mesh)
         with explain_memory_errors(f"use more devices, or a smaller model than {entry.source}"):
             abstract = build_abstract_state(config, mesh)
@@ -89,22 +101,34 @@ class RewardModel:
         return jax.tree.leaves(self._module)
 
     def __call__(
-        self, prompts: Sequence[Turns], completions: Sequence[Turns], **columns: object
+        self,
+        prompts: Sequence[Turns],
+        completions: Sequence[Turns],
+        prompt_pictures: Sequence[Sequence[PromptPicture]] = (),
+        **columns: object,
     ) -> list[float | UserError]:
         """Each completion's score or, if the model cannot read it whole, the reason."""
-        read = [self._read(*pair) for pair in zip(prompts, completions, strict=True)]
+        shown, scores = prompt_pictures or [()] * len(prompts), list[float]()
+        read = [self._read(*each) for each in zip(prompts, completions, shown, strict=True)]
         with explain_memory_errors("lower grpo.max_tokens, or use more devices"):
-            scores = self._scorer(self._module, [ids for ids in read if isinstance(ids, list)])
-        remaining = iter(scores.tolist())
+            for some in decoded((each for each in read if isinstance(each, Encoded)), self._data):
+                scores += self._scorer(self._module, *some).tolist()
+        remaining = iter(scores)
         return [each if isinstance(each, UserError) else next(remaining) for each in read]
 
-    def _read(self, prompt: Turns, completion: Turns) -> list[int] | UserError:
+    def _read(
+        self, prompt: Turns, completion: Turns, pictures: Sequence[PromptPicture]
+    ) -> Encoded | UserError:
+        example: Parsed = self._joined(prompt, completion)
+        if refs := tuple(each.ref() for each in pictures if each.ref):
+            example = Completion(example, "") if isinstance(example, str) else example
+            example = example._replace(pictures=refs)
         try:
-            ids = encode_whole(self._tokenizer, self._joined(prompt, completion))
-            self._scorer.check(ids)
+            encoded = encode_with_pictures(self._tokenizer, example, self._data)
+            self._scorer.check(encoded.ids)
         except UserError as error:
             return error
-        return ids
+        return encoded
 
     def _joined(self, prompt: Turns, completion: Turns) -> str | Conversation:
         """A side of a pair as training reads it: text is a turn, unless it is formatted already."""
@@ -116,7 +140,11 @@ class RewardModel:
 
 
 def _turns(role: str, given: Turns) -> list[Message]:
-    return [{"role": role, "content": given}] if isinstance(given, str) else given
+    if not isinstance(given, str):
+        return given
+    return [
+        {"role": role, "content": as_parts(given) if role == "user" and PICTURE in given else given}
+    ]
 
 
 def _held(config: Config) -> dict[str, str]:

@@ -95,7 +95,9 @@ class Reinforcement:
         self._rewards.close()
 
     def _open_model(self, entry: RewardConfig) -> RewardModel:
-        model = RewardModel(entry, self._player.mesh, self._config.train.dtype)
+        model = RewardModel(
+            entry, self._player.mesh, self._config.train.dtype, self._corpus.has_pictures
+        )
         self._player.beside += fullest_device_bytes(model.weights)
         return model
 
@@ -107,7 +109,7 @@ class Reinforcement:
         batch, last = (step - 1) // updates, ((self._config.train.steps or 0) - 1) // updates
         every = max(1, last // _SHOWN_BATCHES)
         if self._shown and (batch % every == 0 or batch == last):
-            self._shown.append(row := rollouts_row(step, episodes, scores))
+            self._shown.append(row := rollouts_row(step, episodes, scores, self.rollouts.rows.form))
             self._shown.sync()
             if batch % (10 * every) == 0:
                 log.info("%s", glimpse(row))
@@ -122,6 +124,7 @@ def _open_rewards(
         section.rewards,
         corpus.columns,
         has_environment=section.environment is not None,
+        has_pictures=corpus.has_pictures,
         open_model=open_model,
         steps=train.steps or 0,
         steps_per_epoch=corpus.epoch_size / train.batch_size * section.updates,
@@ -137,5 +140,5 @@ def _identity(config: Config, corpus: PromptCorpus) -> str:
     """A hash of what pending rollouts depend on. New rewards apply from the next batch on."""
     assert config.grpo is not None
     section = config.grpo.model_dump(mode="json", exclude={"rewards", "eval_temperature"})
-    sizes = [config.train.batch_size, config.data.seq_len]
+    sizes = [config.train.batch_size, config.data.seq_len, *filter(None, [config.data.patches])]
     return hash_of([section, sizes, config.run.seed, corpus.digest])

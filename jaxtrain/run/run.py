@@ -38,6 +38,7 @@ from jaxtrain.run.batches import held_out_batches, training_batches
 from jaxtrain.run.branch import Branch
 from jaxtrain.run.corruption import corruption_checks
 from jaxtrain.run.describing import describe_run
+from jaxtrain.run.examples import keep_examples
 from jaxtrain.run.history import History
 from jaxtrain.run.model_checks import (
     check_causality,
@@ -130,6 +131,8 @@ class Run:
             batch = abstract_batch(config, corpus, config.train.sequences, step.batch_sharding)
             check_fit(config, step, batch)
         from_primary(lambda: self._keep_plan(step))
+        if self._examples:
+            from_primary(lambda: keep_examples(self._folder, corpus))
         together(step.reserve)
         if config.memory.stream != "none":
             from_primary(lambda: check_room(config, self._checkpoints, step, self.progress))

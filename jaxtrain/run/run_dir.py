@@ -25,7 +25,7 @@ from jaxtrain.core.files import (
 )
 from jaxtrain.core.object_stores import is_url
 from jaxtrain.core.types import Json
-from jaxtrain.monitor.metrics import ROLLOUTS, SAMPLES
+from jaxtrain.monitor.metrics import EXAMPLES, ROLLOUTS, SAMPLES
 
 FORMAT = 1
 OWNER = "owner.txt"
@@ -45,6 +45,7 @@ _MARKS = {
     "pretrained.json": rb'\A\{\s*"commit": \S+,\s*"fingerprint": ',
     "text.jsonl": rb'\A\{"step": \d+, "samples": ',
     "rollouts.jsonl": rb'\A\{"step": \d+, "groups": ',
+    "examples.jsonl": rb'\A\{"step": 0, "where": ',
     "hang.txt": rb"\Aerror: ",
     ".lock": rb"\A\Z",  # Ours is empty.
 }
@@ -64,6 +65,7 @@ class RunFolder:
         self.pipeline = self.path / "pipeline.json"
         self.samples = self.path / SAMPLES
         self.rollouts = self.path / ROLLOUTS
+        self.examples = self.path / EXAMPLES
         self.profile = self.path / "profile"
 
     @contextmanager

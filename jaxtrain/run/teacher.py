@@ -41,11 +41,15 @@ def with_teacher(config: Config, tokenizer: Tokenizer | None = None, *records: R
         return config
     for record in records:
         if "teacher" in record and record["config"]["distill"]["teacher"] == section.teacher:
+            if config.data.patches and not record["config"]["data"].get("patches"):
+                break  # That copy may lack its tower, and a new stage loads its teacher anew.
             log.info("The teacher is the copy of %s that the checkpoints have", section.teacher)
             return config.with_teacher(recorded_teacher(record))
     with blamed_on_teacher(config):
-        teacher = open_model(section.teacher, (), ()).config
+        teacher = _as_needed(open_model(section.teacher, (), ()).config, config)
         _check_kind(teacher, config.data.seq_len)
+        if config.data.patches:
+            _check_pictures(config, teacher)
         together(lambda: _check_vocabulary(config, tokenizer, teacher))
     return config.with_teacher(amend(teacher, train={"dtype": config.train.dtype}))
 
@@ -61,11 +65,12 @@ def load_teacher(config: Config, shapes: Params | None) -> Params | None:
     log.info("Loading the teacher, %s", name := config.distill.teacher)
     with blamed_on_teacher(config):
         saved = open_model(name, (), ())
-        if saved.config.model.model_dump() != config.teacher.model.model_dump():
+        own = saved.config if config.teacher.decoder.vision else _without_tower(saved.config)
+        if own.model.model_dump() != config.teacher.model.model_dump():
             raise UserError("it is not the model that this run began with; set another run.dir")
         if saved.stored:
             return _read_checkpoint(saved, shapes)
-        source = together(lambda: open_weights(saved.config.decoder, saved.config.lora, shapes))
+        source = together(lambda: open_weights(own.decoder, own.lora, shapes))
         check_same(f"files of {name}", together(source.fingerprint))
         return together(source.load)
 
@@ -85,6 +90,16 @@ def _read_checkpoint(saved: SavedModel, shapes: Params) -> Params:
     return weights
 
 
+def _as_needed(teacher: Config, config: Config) -> Config:
+    """The teacher, less a tower that no picture would reach, unless its patterns may name that."""
+    is_kept = config.data.patches or teacher.lora or teacher.train.freeze
+    return teacher if is_kept else _without_tower(teacher)
+
+
+def _without_tower(teacher: Config) -> Config:
+    return amend(teacher, model={"vision": None}) if teacher.is_decoder else teacher
+
+
 def _check_kind(teacher: Config, seq_len: int) -> None:
     if not teacher.is_decoder:
         raise UserError(f"it is a {teacher.model.family}; name a built-in language model")
@@ -92,6 +107,25 @@ def _check_kind(teacher: Config, seq_len: int) -> None:
         raise UserError("it is a reward model, which has no logits; name a language model")
     if seq_len > (limit := teacher.decoder.max_positions or seq_len):
         raise UserError(f"it has {limit} positions, and data.seq_len={seq_len}; lower that")
+
+
+def _check_pictures(config: Config, teacher: Config) -> None:
+    """Refuses a teacher that would not read the student's patches and tokens as its own."""
+    if (theirs := teacher.decoder.vision) is None:
+        raise UserError(
+            "it has no vision tower, and the data has pictures; name a vision-language model"
+        )
+    assert config.decoder.vision
+    form, other = config.decoder.vision.picture_format(), theirs.picture_format()
+    # A tower that keeps a picture's shape takes any size, and only `pad` shows the fill.
+    unused = {"min_pixels", "max_pixels", "placeholder"}
+    unused |= {"native": {"image_size", "fill"}, "pad": set()}.get(form.resize, {"fill"})
+    for key, ours, found in zip(form._fields, form, other, strict=True):
+        if ours != found and key not in unused:
+            raise UserError(
+                f"it takes pictures with {key}={found!r}, and the student with {key}={ours!r}; "
+                "both read the same patches, so use a teacher of the student's family"
+            )
 
 
 def _check_vocabulary(config: Config, ours: Tokenizer | None, teacher: Config) -> None:

@@ -26,7 +26,7 @@ def with_sizes(
     if not (parts and (form := config.picture_format)):
         return fitted.model_copy(update={"patches": 0})
     if config.patches:
-        _check_multiple(config.patches, form)
+        check_multiple(config.patches, form)
         for name, own in named if config.overlong is None else ():
             _check_examples(name, own, config)
         return fitted
@@ -76,7 +76,7 @@ def _sizes(parts: list[StorePart], config: DataConfig, seq_len: int) -> tuple[np
     return tokens[tokens > 0], patches[tokens > 0]
 
 
-def _check_multiple(patches: int, form: PictureFormat) -> None:
+def check_multiple(patches: int, form: PictureFormat) -> None:
     is_native = form.resize == "native"
     if patches % (multiple := form.merge**2 if is_native else patch_multiple(form)):
         raise UserError(

@@ -83,7 +83,7 @@ def reference(
         return value
     if isinstance(value, Mapping):
         value, name = _of_struct(value, name)
-    if _is_pil_image(value):
+    if is_pil_image(value):
         value = _encoded(value)
     if isinstance(value, bytes | bytearray | memoryview):
         return PictureRef(bytes(value), where, name)
@@ -119,13 +119,13 @@ def begins_as_a_picture(content: bytes) -> bool:
 
 def as_data_uri(value: object) -> str | None:
     """A PIL image or a picture's bytes in a form that JSON can hold, or None for anything else."""
-    content = _encoded(value) if _is_pil_image(value) else value
+    content = _encoded(value) if is_pil_image(value) else value
     if not (isinstance(content, bytes | bytearray) and begins_as_a_picture(bytes(content[:16]))):
         return None
     return f"data:;base64,{base64.b64encode(content).decode()}"
 
 
-def _is_pil_image(value: object) -> bool:
+def is_pil_image(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 

@@ -16,10 +16,11 @@ from jaxtrain.data.corpus import Corpus, mixture_shares
 from jaxtrain.data.discovery.inputs import Files, find_inputs
 from jaxtrain.data.example_types import Problem
 from jaxtrain.data.hf_datasets import Catalog
-from jaxtrain.data.prompts.lengths import Room, fitting, with_seq_len
+from jaxtrain.data.prompts.lengths import Room, fitting, with_patches, with_seq_len
 from jaxtrain.data.prompts.split import PromptSet, hold_out, without_overlaps
 from jaxtrain.data.prompts.store import build_prompt_store
 from jaxtrain.data.sampler import mixer
+from jaxtrain.data.shown_examples import ShownExample, pieces_of, spread
 from jaxtrain.data.tokenization.encoder import LOCATIONS_KEPT
 from jaxtrain.data.tokenization.loss_mask import TOOLS_NOTE
 from jaxtrain.data.tokenization.tokenizer import Tokenizer, load_tokenizer
@@ -57,6 +58,10 @@ class PromptCorpus(Corpus):
     def largest_id(self) -> int:
         return max(each.store.largest_id for each in self._sets)
 
+    @property
+    def has_pictures(self) -> bool:
+        return any(each.patches.any() for each in self._sets)
+
     @cached_property
     def columns(self) -> list[str]:
         """The names of every problem's columns."""
@@ -89,10 +94,12 @@ class PromptCorpus(Corpus):
         ]
 
     def fitted(self, room: Room) -> Self:
-        """The corpus with its `seq_len` resolved, and only prompts that fit."""
-        config = with_seq_len(self.config, self._sets, room)
+        """The corpus with its `seq_len` and `patches` resolved, and only prompts that fit."""
+        config = with_patches(with_seq_len(self.config, self._sets, room), self._sets)
         prompts = [fitting(source, config, room) for source in self.prompts]
         held_out = [fitting(each, config, room) for each in self.held_out_prompts]
+        if not self.config.patches:  # Those that were dropped need no room.
+            config = with_patches(config.model_copy(update={"patches": None}), prompts + held_out)
         return replace(
             self,
             config=config,
@@ -101,6 +108,11 @@ class PromptCorpus(Corpus):
             held_out_prompts=held_out,
             opening=room.opening,
         )
+
+    def pictured(self) -> list[ShownExample]:
+        """A few of the training prompts that have pictures, from all over the data."""
+        picked = spread([np.flatnonzero(each.patches) for each in self.prompts])
+        return [self._shown(self._problem(self.prompts[at], offset)) for at, offset in picked]
 
     def describe(self) -> list[str]:
         lines = []
@@ -118,12 +130,16 @@ class PromptCorpus(Corpus):
                     0, f"gives {share:.1%} of the prompts; {passes:.3g} passes in an epoch"
                 )
             blocks.append([_headline(each), *(f"  {line}" for line in lines)])
-        blocks += [[f"Sequences have {self.config.seq_len} tokens", *self._hints()], self._sample()]
+        room = f", and room for {self.config.patches:,} patches" if self.config.patches else ""
+        blocks.append([f"Sequences have {self.config.seq_len} tokens{room}", *self._hints()])
+        blocks += self._samples()
         return "\n\n".join("\n".join(lines) for lines in blocks)
 
     def save_tokenizer(self, folder: Path) -> None:
         tools = self.has_environment or any(TOOLS_NOTE in each.store.notes for each in self._sets)
-        self.tokenizer.save(folder, built_in=self._has("Conversation"), tools=tools)
+        self.tokenizer.save(
+            folder, built_in=self._has("Conversation"), tools=tools, pictures=self.has_pictures
+        )
 
     @property
     def _sets(self) -> list[PromptSet]:
@@ -156,13 +172,26 @@ class PromptCorpus(Corpus):
             yield f"{count:,} prompt(s) {text}" + (f"; first at {places[0]}" if places else "")
             yield from (f"  then at {place}" for place in places[1:shown])
 
-    def _sample(self) -> list[str]:
-        where, _, ids, columns = self._problem(self._sets[0], 0)
+    @property
+    def _heading(self) -> str:
+        less = ", less what the environment adds" if self.has_environment else ""
+        return f"as the model sees it{less}"
+
+    def _shown(self, problem: Problem) -> ShownExample:
+        ids, tokenizer = np.array(problem.ids), self.tokenizer
+        pieces = pieces_of(ids, np.zeros(len(ids), bool), tokenizer, has_pictures=True)
+        sides = [("", [*pieces, ("the completion", True)])]
+        return ShownExample(problem.where, sides, problem.pictures, tokenizer.picture_format)
+
+    def _samples(self) -> list[list[str]]:
+        """The first prompt with its columns, or a few with their pictures."""
+        if examples := self.pictured():
+            return [each.lines(self._heading) for each in examples]
+        where, _, ids, columns, *_ = self._problem(self._sets[0], 0)
         if len(text := self.tokenizer.decode(ids)) > 2 * _SHOWN_CHARS:
             text = f"{text[:_SHOWN_CHARS]} [...] {text[-_SHOWN_CHARS:]}"
-        less = ", less what the environment adds" if self.has_environment else ""
         values = (f"  {name} = {value!r:.200}" for name, value in columns.items())
-        return [f"{where}, as the model sees it{less}:", f"{text}[[the completion]]", *values]
+        return [[f"{where}, {self._heading}:", f"{text}[[the completion]]", *values]]
 
 
 def prepare_prompts(
@@ -210,10 +239,11 @@ def _refuse_keys(config: DataConfig, objective: str) -> None:
 
 
 def _headline(prompts: PromptSet) -> str:
-    lengths = prompts.lengths
+    lengths, patches = prompts.lengths, prompts.patches
+    pictures = f", and up to {patches.max():,} patches, {patches.mean():,.0f} on average"
     return (
         f"{prompts.name}: {len(lengths):,} prompt(s) of {lengths.min():,} to {lengths.max():,} "
-        f"tokens, {lengths.mean():,.0f} on average"
+        f"tokens, {lengths.mean():,.0f} on average{pictures if patches.any() else ''}"
     )
 
 

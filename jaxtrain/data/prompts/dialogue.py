@@ -10,16 +10,18 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxtrain.core.picture_format import Grid
 from jaxtrain.core.types import Json
 from jaxtrain.data.cache import hash_of
 from jaxtrain.data.chat.call_check import Schemas
 from jaxtrain.data.chat.call_format import MalformedCall, shared_start
 from jaxtrain.data.chat.template import TemplateError
 from jaxtrain.data.example_types import Conversation, Message
+from jaxtrain.data.tokenization.pictures import Pictured, expanded
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 
-_RESERVED = re.compile("[\ufdd0-\ufdd3\ud800-\udfff]")
-"""The characters that escape and hide tokens, and those that no tokenizer takes."""
+_RESERVED = re.compile("[\ufdd0-\ufdd4\ud800-\udfff]")
+"""The characters that escape or hide tokens or mark pictures, and those that no tokenizer takes."""
 
 
 class Turn(NamedTuple):
@@ -34,16 +36,25 @@ class Dialogue:
     """A prompt with its tools. Episodes may share one. Methods raise `TemplateError`."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Conversation, opening: str | list[Message]
+        self,
+        tokenizer: Tokenizer,
+        prompt: Conversation,
+        opening: str | list[Message],
+        grids: Sequence[Grid] = (),
     ) -> None:
-        """`opening` is added to the prompt: text to the user's last turn, and messages after it."""
+        """`opening` is added to the prompt: text to the user's last turn, and messages after it.
+
+        `grids` are those of the prompt's pictures.
+        """
         self._tokenizer, self._chat = tokenizer, tokenizer.chat_for(prompt)
         self.prompt = _opened(prompt, opening)
         if all(turn["role"] == "system" for turn in self.prompt.messages):
             raise TemplateError("has nothing to ask: neither the record nor reset gives a prompt")
         escaped = _opened(prompt, self._as_text(opening))
         self._written, rendering = self._chat.write(escaped, lambda _: None, is_prompt=True)
-        self.ids = self._encode(rendering.text)
+        ids = (tokenizer.encode if self._chat.takes_prefix else self._encode)(rendering.text)
+        form = tokenizer.picture_format
+        self.ids, self.starts = expanded(ids, grids, form) if form else Pictured(ids, [])
         self._calls = self._chat.calls if prompt.tools else None
         self._schemas = Schemas(prompt.tools or ())
 
@@ -116,12 +127,14 @@ class Dialogue:
 
 
 def _opened(prompt: Conversation, opening: str | list[Message]) -> Conversation:
-    turns = prompt.messages
+    turns, content = prompt.messages, opening
     if isinstance(opening, list) or not opening:
         return prompt._replace(messages=[*turns, *(opening or [])])
     if turns and turns[-1]["role"] == "user":
-        turns, opening = turns[:-1], turns[-1]["content"] + opening
-    return prompt._replace(messages=[*turns, {"role": "user", "content": opening}])
+        *turns, last = turns
+        is_text = isinstance(last["content"], str)
+        content = last["content"] + (opening if is_text else [{"type": "text", "text": opening}])
+    return prompt._replace(messages=[*turns, {"role": "user", "content": content}])
 
 
 def _stand_in(turn: Message, words: str, answer: Message) -> Message:

@@ -9,13 +9,17 @@ from typing import Any, NamedTuple
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
-from jaxtrain.data.example_types import Completion, Conversation, Message, Preference
+from jaxtrain.data.example_types import Completion, Conversation, Message, Preference, pictures_in
+from jaxtrain.data.prompts.picture_columns import TURNS, as_numbers, without_pictures
 from jaxtrain.data.readers import json_text, open_records
 from jaxtrain.data.readers.decoding import TextSource
 from jaxtrain.data.readers.formats import format_of
-from jaxtrain.data.readers.keys import KeyMatcher, is_blank, normalized
+from jaxtrain.data.readers.keys import KeyMatcher, UnreadKeys, is_blank, normalized
 from jaxtrain.data.readers.messages import MEDIA, expected
 from jaxtrain.data.readers.options import ReadOptions
+from jaxtrain.data.readers.origin import Origin
+from jaxtrain.data.readers.picture_parts import RESIZING_KEYS, listed_pictures
+from jaxtrain.data.readers.pictures import placed
 from jaxtrain.data.readers.preformatted import is_formatted
 from jaxtrain.data.readers.prompts import prompt_lines
 from jaxtrain.data.readers.records import parse_messages
@@ -30,11 +34,12 @@ _STAND_INS = [{"type": kind} for kind in ("bytes", "Decimal", "timedelta", "UUID
 
 
 class PromptRecord(NamedTuple):
-    prompt: str | Conversation
-    """Text takes no chat template."""
+    prompt: str | Conversation | Completion
+    """Text takes no chat template. With pictures, it is the prompt of a `Completion`."""
     columns: Json
     text: str | None = None
     """The record's `prompt`, if that is text. Rewards get it so, whether or not it is templated."""
+    picture_columns: tuple[str, ...] = ()
 
 
 class _Keys(KeyMatcher):
@@ -67,8 +72,10 @@ def read_prompt_records(
             yield where, record
             continue
         try:
-            parsed = _parse(record, keys, is_table, has_environment)
+            parsed = _parse(record, keys, is_table, has_environment, Origin(where, path, options))
         except UserError as error:
+            if isinstance(error, UnreadKeys):  # The record is valid, so it is not skipped.
+                raise UserError(f"{where}: {error}") from None
             yield where, UserError(f"{where}: {error}")
         else:
             yield where, parsed
@@ -78,17 +85,28 @@ def read_prompt_records(
         raise UserError(f"{path}: no record has {key!r}, which data.columns.{name} names")
 
 
-def _parse(record: object, keys: _Keys, is_table: bool, has_environment: bool) -> PromptRecord:
+def _parse(
+    record: object, keys: _Keys, is_table: bool, has_environment: bool, origin: Origin
+) -> PromptRecord:
     if isinstance(record, str):
         record = _as_object(record)
     if not isinstance(record, dict):
         raise expected("a record", 'an object such as {"prompt": "..."}', record)
-    columns = {k: _as_json(k, v) for k, v in record.items() if not keys.is_ignored(k)}
+    matched = keys.match(tuple(key for key in record if not keys.is_ignored(key))).by_name
+    shown = _picture_key(matched.get("images", []), record, keys.options)
+    turns = [key for name in TURNS for key in matched.get(name, ())]
+    columns = {
+        key: None if key == shown else _as_json(key, without_pictures(v) if key in turns else v)
+        for key, v in record.items()
+        if not keys.is_ignored(key)
+    }
     if is_table:
         columns = {key: cell or None for key, cell in columns.items()}
-    if media := [k for k, v in columns.items() if normalized(k) in MEDIA and not is_blank(v)]:
-        raise UserError(f'it has "{media[0]}", and a prompt can only be text; {_ignore(media[0])}')
-    matched = keys.match(tuple(columns)).by_name
+    unread = [k for k in columns if normalized(k) in MEDIA and k not in matched.get("images", ())]
+    if media := next((key for key in unread if not is_blank(columns[key])), None):
+        raise UserError(
+            f'it has "{media}", and a prompt has only text and pictures; {_ignore(media)}'
+        )
     key_of = {name: _filled(same, columns) for name, same in matched.items()}
     # The record's own values, in which a number still has its spelling.
     fields = Fields({n: record[k] for n, k in key_of.items() if not is_blank(columns[k])})
@@ -108,18 +126,37 @@ def _parse(record: object, keys: _Keys, is_table: bool, has_environment: bool) -
         prompt = _prompt(fields, form, "input" in keys.columns)
     elif has_environment:
         fields["messages"] = [{"role": "user", "content": ""}]
-        prompt = _without_last_turn(_prompt(fields, "messages", False))
+        prompt = _prompt(fields, "messages", False)
+        prompt = prompt if shown else _without_last_turn(prompt)
     else:
         raise _no_prompt_error(columns, key_of, keys)
     if has_environment and isinstance(prompt, str):
         prompt = _as_user_turn(prompt)
+    whole = placed(prompt, {"images": record[shown]} if shown else {}, origin)
+    pictures = pictures_in(whole)
+    if pictures and (key := next((key for key in RESIZING_KEYS if columns.get(key)), "")):
+        raise UserError(f'it has "{key}", and model.vision sizes all pictures; {_ignore(key)}')
+    if shown:
+        columns[shown], key_of["images"] = as_numbers(record[shown], pictures, origin), shown
 
     named = {n: columns[key_of[n]] for n in keys.columns if n in key_of and n not in _FORMS}
     columns = columns | _references(columns, named, reply)
     if form and normalized(key_of[form]) == "prompt":
         del columns[key_of[form]]
     is_text = form == "prompt" and isinstance(fields["prompt"], str) and not has_environment
-    return PromptRecord(prompt, columns, fields["prompt"] if is_text else None)
+    text = fields["prompt"] if is_text and not pictures else None
+    numbered = (shown, *({"images"} & named.keys()) - {shown}) if shown else ()
+    return PromptRecord(whole, columns, text, numbered)
+
+
+def _picture_key(named: list[str], record: Json, options: ReadOptions) -> str | None:
+    """The key that holds the record's pictures, if it lists any."""
+    filled = [key for key in named if listed_pictures(record[key])]
+    if filled and (refusal := options.picture_refusal):
+        raise UnreadKeys(f'it has "{filled[0]}", and {refusal}. Or, {_ignore(filled[0])}')
+    if filled[1:]:
+        raise UserError(f'"{filled[0]}" and "{filled[1]}" both have pictures; {_ignore(filled[1])}')
+    return next(iter(filled), None)
 
 
 def _as_object(text: str) -> Json:

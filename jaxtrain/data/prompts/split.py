@@ -29,7 +29,12 @@ class PromptSet:
 
     @classmethod
     def whole(cls, name: str, store: PromptStore) -> Self:
-        return cls(name, store, np.arange(len(store)))
+        """All but those with a broken picture, which the store's notes count."""
+        broken = store.pictures.table.broken if store.pictures else np.zeros(0, int)
+        if len(broken) == len(store):
+            faults = "".join(f": {places[0]}" for _, places in [*store.notes.values()][-1:])
+            raise UserError(f"{name} has no prompt whose pictures can be read{faults}")
+        return cls(name, store, np.delete(np.arange(len(store)), broken))
 
     @property
     def keys(self) -> np.ndarray:
@@ -38,6 +43,10 @@ class PromptSet:
     @property
     def lengths(self) -> np.ndarray:
         return self.store.lengths[self.rows]
+
+    @property
+    def patches(self) -> np.ndarray:
+        return self.store.patches[self.rows]
 
     @property
     def digest(self) -> str:

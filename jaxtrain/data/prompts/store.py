@@ -15,14 +15,22 @@ import xxhash
 
 from jaxtrain.core.errors import UserError, as_known
 from jaxtrain.core.types import Json
-from jaxtrain.data.cache import FileSnapshot, cached
+from jaxtrain.data.cache import FileSnapshot, hash_of
 from jaxtrain.data.chat.template import TemplateError
 from jaxtrain.data.discovery.inputs import Files
-from jaxtrain.data.example_types import Conversation, Problem
+from jaxtrain.data.example_types import PICTURE, Completion, Conversation, Problem, pictures_in
+from jaxtrain.data.prompts.pictures import PromptPictures
 from jaxtrain.data.prompts.records import PromptRecord, read_prompt_records
 from jaxtrain.data.readers import format_of
 from jaxtrain.data.readers.decoding import ENCODING_FIX, first_surrogate
 from jaxtrain.data.readers.filtering import BROKEN
+from jaxtrain.data.store.picture_list import (
+    PictureWriter,
+    cached_by_pictures,
+    has_pictures,
+    picture_key,
+)
+from jaxtrain.data.store.picture_table import PictureTable
 from jaxtrain.data.tokenization.encoder import LOCATIONS_KEPT, locate
 from jaxtrain.data.tokenization.loss_mask import TOOLS_NOTE
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
@@ -55,24 +63,39 @@ class PromptStore:
         self._lines = np.memmap(folder / "records.jsonl", np.uint8, "r")
         if len(self._lines) != self._ends[-1, 1]:
             raise ValueError(f"{folder} has a file of the wrong size")
-        self._files = files
+        self.folder, self._files = folder, files
+        self.pictures: PromptPictures | None = None
+
+    def take_pictures(self, table: PictureTable) -> None:
+        """Has what the pictures' files now hold count in the prompts' lengths, keys and digest."""
+        self.pictures = PromptPictures(table)
+        self.digest = hash_of([self.digest, table.digest, table.form])
+        self.keys, self.notes = self.keys ^ self.pictures.keys, self.notes | table.notes
 
     def __len__(self) -> int:
         return len(self.keys)
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.diff(self._ends[:, 0])
+        return np.diff(self._ends[:, 0]) + (self.pictures.tokens if self.pictures else 0)
+
+    @property
+    def patches(self) -> np.ndarray:
+        return self.pictures.patches if self.pictures else np.zeros(len(self), np.int64)
 
     def problem(self, at: int, names: Sequence[str] = ()) -> Problem:
         """One prompt, with None for each of `names` that its record lacks."""
         ids, line = (slice(*self._ends[at : at + 2, part]) for part in (0, 1))
-        place, prompt, columns = json.loads(self._lines[line].tobytes())
+        place, prompt, columns, *numbered = json.loads(self._lines[line].tobytes())
+        own = self._ids[ids].tolist()
+        own, pictures = self.pictures.shown(at, own) if self.pictures else (own, ())
         return Problem(
             as_known(locate(place, self._files)),
             prompt if isinstance(prompt, str) else Conversation(*prompt),
-            self._ids[ids].tolist(),
+            own,
             dict.fromkeys(names) | columns,
+            pictures,
+            tuple(numbered),
         )
 
 
@@ -87,7 +110,12 @@ def build_prompt_store(files: Files, tokenizer: Tokenizer, has_environment: bool
 
     options = files.options.text_key
     key = [snapshot.hash(), formats, options, tokenizer.fingerprint, has_environment, _RULES]
-    return cached("prompts", key, write, partial(PromptStore, files=files.paths), files.paths)
+    more = partial(picture_key, files.paths, files.options, form := tokenizer.picture_format)
+    read = partial(PromptStore, files=files.paths)
+    store = cached_by_pictures("prompts", key, files.options, more, write, read, files.paths)
+    if form and has_pictures(store.folder):
+        store.take_pictures(PictureTable(store.folder, files.paths, files.options, form))
+    return store
 
 
 class _Rendered(NamedTuple):
@@ -95,6 +123,7 @@ class _Rendered(NamedTuple):
     record: PromptRecord
     text: str
     is_templated: bool
+    takes_prefix: bool
 
 
 class _Writer:
@@ -105,11 +134,16 @@ class _Writer:
     def write(self, folder: Path) -> None:
         index, digest, columns = array("q", [0, 0, 0]), hashlib.sha256(), dict[str, None]()
         largest, has_chats = 0, False
-        with (folder / "ids.bin").open("wb") as ids, (folder / "records.jsonl").open("wb") as lines:
-            for (place, record, _, is_templated), own in self._encoded():
-                prompt = record.text or record.prompt
-                prompt = prompt if isinstance(prompt, str) else prompt[:3]
-                lines.write(json.dumps([place, prompt, record.columns]).encode() + b"\n")
+        with (
+            (folder / "ids.bin").open("wb") as ids,
+            (folder / "records.jsonl").open("wb") as lines,
+            PictureWriter(folder) as pictures,
+        ):
+            for (place, record, _, is_templated, _), own in self._encoded():
+                prompt = record.text or _as_stored(record.prompt)
+                line = [place, prompt, record.columns, *record.picture_columns]
+                lines.write(json.dumps(line).encode() + b"\n")
+                pictures.add(pictures_in(record.prompt), place)
                 ids.write(own.data)
                 # Where a record is, and the order of its keys, change nothing that is trained on.
                 whole = (
@@ -137,7 +171,7 @@ class _Writer:
         while batch := [*islice(rendered, _BATCH_PROMPTS)]:
             encoded = tokenizer.encode_batch([each.text for each in batch])
             for each, ids in zip(batch, encoded, strict=True):
-                prefix = [] if each.is_templated else tokenizer.prefix_for(ids)
+                prefix = tokenizer.prefix_for(ids) if each.takes_prefix else []
                 yield each, np.append(prefix, ids).astype("<u4")
 
     def _rendered(self) -> Iterator[_Rendered]:
@@ -159,27 +193,40 @@ class _Writer:
 
     def _render(self, place: str, record: PromptRecord) -> _Rendered:
         prompt, note = record.prompt, partial(self._note, place)
+        is_templated = isinstance(prompt, Conversation)
+        takes_prefix = not is_templated
         if isinstance(prompt, str):
-            text, is_templated = prompt, False
+            text = prompt
+        elif isinstance(prompt, Completion):
+            text = self._tokenizer.picture_chat().plain(prompt.prompt)
+            if prompt.prompt.endswith(PICTURE):
+                raise UserError("the prompt ends with a picture; add the text that is to go on")
         elif all(turn["role"] == "system" for turn in prompt.messages) and self._has_environment:
-            text, is_templated = "", True  # The environment has yet to ask.
+            text = ""  # The environment has yet to ask.
         else:
             try:
                 chat = self._tokenizer.chat_for(prompt)
                 if record.text and not prompt.messages[1:] and chat.is_formatted(record.text):
                     return self._render(place, record._replace(prompt=record.text))
-                text, is_templated = chat.write(prompt, note, is_prompt=True)[1].text, True
+                text, takes_prefix = chat.write(prompt, note, True)[1].text, chat.takes_prefix
                 if chat.needs_preambles(prompt):
                     note(TOOLS_NOTE)
             except TemplateError as error:
                 raise UserError(f"the chat template {error}") from None
         if first_surrogate(text) is not None:
             raise UserError(f"the prompt has a stray byte, or half a UTF-16 pair; {ENCODING_FIX}")
-        return _Rendered(place, record, text, is_templated)
+        return _Rendered(place, record, text, is_templated, takes_prefix)
 
     def _note(self, place: str, text: str) -> None:
         count, places = self._notes.get(text, (0, []))
         self._notes[text] = count + 1, [*places, place][:LOCATIONS_KEPT]
+
+
+def _as_stored(prompt: str | Conversation | Completion) -> object:
+    """A prompt as JSON, without its pictures."""
+    if isinstance(prompt, Conversation):
+        return prompt[:3]
+    return prompt if isinstance(prompt, str) else prompt.prompt
 
 
 def _place(number: int, path: Path, where: str) -> str:

@@ -1,11 +1,16 @@
 """One rollout: what followed a prompt, as the ids that were sampled."""
 
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from jaxtrain.core.pictures import Picture
 from jaxtrain.data.example_types import Message, Problem
+from jaxtrain.data.store.verifying import decoding_threads
 from jaxtrain.models.generation.request import Reply
+from jaxtrain.parallel.hosts import together
 
 
 @dataclass(eq=False)
@@ -35,6 +40,13 @@ class Episode:
     """The model's."""
     begins_thinking: bool = False
     """Whether the chat template had opened `<think>` for the model's last turn."""
+    moved_starts: list[int] | None = None
+    """Where the pictures begin in `prompt_ids`, if an environment has had the prompt rewritten."""
+
+    @property
+    def starts(self) -> list[int]:
+        """The index of each picture's first token."""
+        return self.moved_starts or [picture.start for picture in self.problem.pictures]
 
     def add_turn(self, reply: Reply) -> None:
         """Appends what the model sampled after all the ids so far."""
@@ -55,3 +67,15 @@ class Episode:
         self.is_sampled += [False] * len(ids)
         self.logprobs += [0.0] * len(ids)
         self.entropies += [0.0] * len(ids)
+
+
+def pictures_by_problem(episodes: Iterable[Episode]) -> dict[int, list[Picture]]:
+    """Decodes each problem's pictures once, by the `id` of their tuple. All processes call it."""
+    distinct = {id(own): own for each in episodes if (own := each.problem.pictures)}
+
+    def decode() -> dict[int, list[Picture]]:
+        with ThreadPoolExecutor(decoding_threads()) as pool:
+            begun = {key: [pool.submit(each.read) for each in own] for key, own in distinct.items()}
+            return {key: [each.result() for each in own] for key, own in begun.items()}
+
+    return together(decode) if distinct else {}

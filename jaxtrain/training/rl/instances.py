@@ -21,13 +21,20 @@ from jaxtrain.core.activity import activity
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
 from jaxtrain.data.example_types import Conversation, Message, Problem
+from jaxtrain.data.pictures.reference import is_pil_image
 from jaxtrain.data.readers.messages import to_messages, to_tools
+from jaxtrain.data.readers.picture_parts import slots_of
 from jaxtrain.parallel.hosts import from_primary
 from jaxtrain.training.grpo_config import EnvironmentConfig
+from jaxtrain.training.rl.reward_pictures import picture_files, with_images
 
 log = logging.getLogger(__name__)
 
 _KEY = "grpo.environment"
+_PICTURED = (
+    "its observation has a picture, and an episode has room only for those of its prompt; put the "
+    "picture in the prompt's record, or describe it in text"
+)
 
 
 class Instances:
@@ -100,6 +107,8 @@ class _Instance:
         self._environment = environment = self._awaited(make())
         assert isinstance(problem.prompt, Conversation)
         offered = copy.deepcopy(problem.columns | {"prompt": problem.prompt.messages})
+        if problem.pictures:
+            offered = with_images(offered, "prompt", picture_files(problem))
         parameters = inspect.signature(environment.reset).parameters
         if "seed" in parameters and offered.get("seed") is None:
             offered["seed"] = seed
@@ -163,6 +172,8 @@ def _observation(given: object, other_role: str) -> list[str] | list[Message] | 
     items: list[Any] = given if isinstance(given, list) else [given]
     if given is None or not items:
         return None
+    if any(map(is_pil_image, items)):
+        raise UserError(_PICTURED)
     if all(isinstance(item, str) for item in items):
         return items
     if not all(
@@ -172,7 +183,10 @@ def _observation(given: object, other_role: str) -> list[str] | list[Message] | 
             f"its observation is {given!r:.200}; expected text, a list of texts, or messages of "
             f"the roles user and {other_role}"
         )
-    return to_messages(items, "its observation")
+    messages = to_messages(items, "its observation", takes_pictures=True)
+    if any(slots_of(message["content"]) for message in messages):
+        raise UserError(_PICTURED)
+    return messages
 
 
 def _worker() -> SimpleQueue[Callable[[], None] | None]:

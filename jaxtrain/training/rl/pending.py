@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxtrain.core.batch import TextBatch
+from jaxtrain.core.pictures import PICTURES, Pictures
 from jaxtrain.core.types import Json
 from jaxtrain.data.example_types import Problem
 from jaxtrain.data.streams.snapshot import Arrays, Snapshot, state_of
@@ -61,8 +62,10 @@ def from_arrays(
     if state.get("identity") != identity:
         return None, None
     if "held" in state:
-        indices, batch, metrics = state["held"]
-        held = Held(indices, TextBatch(*batch), metrics)
+        indices, (*arrays_by_token, extras), metrics = state["held"]
+        if PICTURES in extras:
+            extras[PICTURES] = Pictures(*extras[PICTURES])
+        held = Held(indices, TextBatch._make([*arrays_by_token, extras]), metrics)
     if saved := state.get("ahead"):
         plain, prompts = json.loads(saved["episodes"]), problems(saved["indices"])
         size, start = len(plain) // len(prompts), 0

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +10,7 @@ from functools import cache
 import xxhash
 
 from jaxtrain.core.errors import UserError
+from jaxtrain.core.pictures import Placed
 from jaxtrain.core.types import Json
 from jaxtrain.data.chat.template import TemplateError
 from jaxtrain.data.example_types import Conversation, Message, Problem
@@ -19,7 +20,7 @@ from jaxtrain.data.tokenization.tokenizer import Tokenizer
 from jaxtrain.models.generation.config import Sampling
 from jaxtrain.models.generation.request import Reply, Request
 from jaxtrain.training.grpo_config import EnvironmentConfig, GrpoConfig
-from jaxtrain.training.rl.episode import Episode
+from jaxtrain.training.rl.episode import Episode, pictures_by_problem
 from jaxtrain.training.rl.instances import Instances
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ Generate = Callable[[Sequence[Request]], list[Reply]]
 
 _MAX_TURNS = 8
 _HEADER_TOKENS = 12
+_DECODED_BYTES = 2**30
+"""About the most pixels that are held at once, as when thousands of prompts are held out."""
 _NO_TOOL = "unknown"
 """The name on a result that answers no readable call."""
 
@@ -74,17 +77,35 @@ class _Sampler:
                 f"after reset the prompt has {len(episode.prompt_ids)} tokens, which fill "
                 f"data.seq_len={self.seq_len}; raise that"
             )
-            episode.prompt_ids = episode.problem.ids
+            episode.prompt_ids, episode.moved_starts = episode.problem.ids, None
         elif room < self.sampling.max_tokens:
             _warn_of_less_room(self.seq_len)
         return room > 0
 
     def take_turn(self, episodes: Sequence[Episode]) -> list[list[int]]:
         """Samples each episode's next turn, and gives the turns' ids without their stop tokens."""
-        requests = []
+        return [turn for some in self._waves(episodes) for turn in self._sample(some)]
+
+    def _waves(self, episodes: Sequence[Episode]) -> Iterator[Sequence[Episode]]:
+        """The episodes, in as few runs as keep their pictures within bounds."""
+        start, size, form = 0, 0, self.tokenizer.picture_format
+        for at, episode in enumerate(episodes) if form else ():
+            own = episode.problem.pictures
+            if form and not (at and own is episodes[at - 1].problem.pictures):
+                if size >= _DECODED_BYTES:
+                    yield episodes[start:at]
+                    start, size = at, 0
+                size += form.features * sum(picture.grid.patches for picture in own)
+        yield episodes[start:]
+
+    def _sample(self, episodes: Sequence[Episode]) -> list[list[int]]:
+        requests, decoded = [], pictures_by_problem(episodes)
         for episode in episodes:
             own = self.sampling.model_copy(update={"max_tokens": self.room(episode)})
-            requests.append(Request(episode.prompt_ids + episode.ids, own, episode.draw))
+            shown = zip(decoded.get(id(episode.problem.pictures), ()), episode.starts, strict=True)
+            placed = tuple(Placed(picture, (start,)) for picture, start in shown)
+            ids = episode.prompt_ids + episode.ids
+            requests.append(Request(ids, own, episode.draw, pictures=placed))
         turns = []
         for episode, reply in zip(episodes, self.generate(requests), strict=True):
             if reply.error:
@@ -167,13 +188,13 @@ def _open(
             given = result["observation"] or []
             opening = "\n".join(given) if given and isinstance(given[0], str) else given
             try:
-                dialogue = Dialogue(tokenizer, prompt, opening)
+                dialogue = Dialogue(tokenizer, prompt, opening, [p.grid for p in problem.pictures])
             except TemplateError as error:
                 episode.failure = f"the chat template {error}"
                 continue
             known[key] = dialogue, problem._replace(prompt=dialogue.prompt)
         opened[at], episode.problem = known[key]
-        episode.prompt_ids = opened[at].ids
+        episode.prompt_ids, episode.moved_starts = opened[at].ids, opened[at].starts or None
     return opened
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from jaxtrain.core.errors import UserError, printable
-from jaxtrain.data.example_types import Conversation, Message
+from jaxtrain.data.example_types import PICTURE, Conversation, Message, text_of
+from jaxtrain.data.readers.picture_parts import TAG
 from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.reward_function import Outcome
 
@@ -122,8 +123,9 @@ class FailureWatch:
 def as_text(turns: str | Conversation | list[Message]) -> str:
     """A prompt or a completion for people to read. Several messages are shown with their roles."""
     if isinstance(turns, str):
-        return turns
-    messages = turns.messages if isinstance(turns, Conversation) else turns
+        return turns.replace(PICTURE, TAG)
+    given = turns.messages if isinstance(turns, Conversation) else turns
+    messages = [m | {"content": text_of(m.get("content") or "", TAG)} for m in given]
     texts = [
         "\n".join(str(m[k]) for k in ("reasoning_content", "content", "tool_calls") if m.get(k))
         for m in messages

@@ -13,6 +13,7 @@ from typing import Any
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
 from jaxtrain.core.user_code import describe, explained, takes
+from jaxtrain.training.rl.reward_pictures import with_images
 
 _SAMPLED = ("prompts", "completions", "completion_ids")
 _OFFERED = (*_SAMPLED, "begins_thinking", "trainer_state", "log_metric", "log_extra")
@@ -25,6 +26,10 @@ class Call:
     columns: dict[str, list[Any]]
     """`prompts`, `completions`, `completion_ids` and the data's columns, all of one length."""
     trainer_state: Json
+    problems: list[str] = field(default_factory=list)
+    """If the data has pictures, each completion's key in `pictures`."""
+    pictures: dict[str, Json] = field(default_factory=dict)
+    """The `picture_files` of each problem."""
 
     def __len__(self) -> int:
         return len(self.columns["completions"])
@@ -32,7 +37,18 @@ class Call:
     def of(self, rows: list[int]) -> "Call":
         """The call for only these completions."""
         columns = {name: [values[row] for row in rows] for name, values in self.columns.items()}
-        return Call(columns, self.trainer_state)
+        problems = [self.problems[row] for row in rows if self.problems]
+        pictures = {key: self.pictures[key] for key in problems}
+        return Call(columns, self.trainer_state, problems, pictures)
+
+    def copied_columns(self) -> Json:
+        """The columns with their pictures. Each value is copied alone, as a group shares them."""
+        given = {name: [*map(copy.deepcopy, each)] for name, each in self.columns.items()}
+        for row, key in enumerate(self.problems):
+            own = {name: values[row] for name, values in given.items()}
+            for name, value in with_images(own, "prompts", self.pictures[key]).items():
+                given[name][row] = value
+        return given
 
 
 @dataclass
@@ -78,9 +94,7 @@ class RewardFunction:
 
     def begin(self, call: Call, outcome: Outcome) -> object:
         """Calls the function. The result of an async one has still to be awaited."""
-        # Each value is copied alone, as a group's rows share their prompt and columns.
-        given: Json = {name: [*map(copy.deepcopy, each)] for name, each in call.columns.items()}
-        given |= {"trainer_state": SimpleNamespace(**call.trainer_state)}
+        given = call.copied_columns() | {"trainer_state": SimpleNamespace(**call.trainer_state)}
         given |= {"log_metric": outcome.log_metric, "log_extra": outcome.log_extra}
         given |= copy.deepcopy(self._args)
         wanted = {k: v for k, v in given.items() if self._takes_all or k in self._named}

@@ -21,13 +21,15 @@ from jaxtrain.training.reward_config import ENVIRONMENT, RewardConfig
 from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.reward_failures import Column, FailureWatch, groups_of, isolate
 from jaxtrain.training.rl.reward_function import Call, Outcome, as_scores
+from jaxtrain.training.rl.reward_pictures import picture_files
 from jaxtrain.training.rl.reward_worker import ProcessWorker, Worker
 
 T = TypeVar("T")
 RewardModel = Callable[..., Sequence[float | Exception | None]]
 """A function with TRL's signature that all processes call together.
 
-It gives an exception in place of a score that it fails on.
+If the data has pictures, they are in `prompt_pictures`. It gives an exception in place of a
+score that it fails on.
 """
 
 
@@ -70,6 +72,7 @@ class Rewards:
         columns: Collection[str] = (),
         *,
         has_environment: bool = False,
+        has_pictures: bool = False,
         open_model: Callable[[RewardConfig], RewardModel] | None = None,
         steps: int = 0,
         steps_per_epoch: float | None = None,
@@ -84,7 +87,7 @@ class Rewards:
         self._entries = dict(zip(self.names, entries, strict=True))
         self._functions = [name for name, entry in self._entries.items() if entry.path]
         self._columns, self._steps, self._steps_per_epoch = {*columns}, steps, steps_per_epoch
-        self._watch = FailureWatch()
+        self._watch, self._has_pictures = FailureWatch(), has_pictures
         self._workers: list[Worker] = []
         self._background = ThreadPoolExecutor(1, "rewards")
         with ExitStack() as on_failure:
@@ -101,10 +104,11 @@ class Rewards:
         """Begins to score. `step` counts the steps so far. A group's episodes lie together."""
         episodes, call = [*episodes], self._call(episodes, step)
         started = self._background.submit(self._run, episodes, call) if is_primary() else None
-        columns = {}
+        columns, shown = {}, [episode.problem.pictures for episode in episodes]
+        for_models = call.columns | ({"prompt_pictures": shown} if self._has_pictures else {})
         for name, entry in self._entries.items():
             if entry.model:
-                columns[name] = _checked(self._models[name](**call.columns), episodes)
+                columns[name] = _checked(self._models[name](**for_models), episodes)
             elif entry.name == ENVIRONMENT:
                 columns[name] = _checked([episode.reward for episode in episodes], episodes)
                 columns[name].errors |= {r: e.failure for r, e in enumerate(episodes) if e.failure}
@@ -142,6 +146,11 @@ class Rewards:
     def _run(self, episodes: list[Episode], call: Call) -> dict[str, Column]:
         """The functions' results. Plain ones go in turn, and async ones at once."""
         columns = {name: Column([None] * len(episodes)) for name in self._functions}
+        if self._has_pictures:
+            problems = {str(id(each.problem)): each.problem for each in episodes}
+            files = {key: picture_files(problem) for key, problem in problems.items()}
+            keys = [str(id(each.problem)) for each in episodes]
+            call = Call(call.columns, call.trainer_state, keys, files)
         played = ([r for r in rows if episodes[r].failure is None] for rows in groups_of(episodes))
         groups = [*filter(None, played)]
         whole = call.of([row for group in groups for row in group])

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxtrain.core.picture_format import PictureFormat
+from jaxtrain.data.shown_examples import thumbnails
 from jaxtrain.monitor.metrics import Row
 from jaxtrain.training.rl.episode import Episode
 from jaxtrain.training.rl.reward_failures import as_text, groups_of, shortened
@@ -15,7 +17,9 @@ _LONGEST, _GLIMPSE = 4000, 160
 """In characters. A longer text keeps its start and its end."""
 
 
-def rollouts_row(step: int, episodes: Sequence[Episode], scores: Scores) -> Row:
+def rollouts_row(
+    step: int, episodes: Sequence[Episode], scores: Scores, form: PictureFormat | None = None
+) -> Row:
     """A batch's first groups, each with a few completions from its best to its worst."""
     groups = []
     for rows in groups_of(episodes)[:_GROUPS]:
@@ -29,6 +33,8 @@ def rollouts_row(step: int, episodes: Sequence[Episode], scores: Scores) -> Row:
                 "completions": [_shown(episodes[ranked[at]], scores, ranked[at]) for at in spread],
             }
         )
+        if problem.pictures:
+            groups[-1]["pictures"] = thumbnails(problem.pictures, form)
     return {"step": step, "groups": groups}
 
 

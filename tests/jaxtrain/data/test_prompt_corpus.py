@@ -158,7 +158,7 @@ def test_tables_lines_and_a_programs_records_are_read(tmp_path):
         ({"prompt": " "}, "", '"prompt" is empty'),
         ({"prompt": "\ud800"}, "", "half a UTF-16 pair"),
         ({"prompt": chat("Ask", "SECRET")}, "", "ends with the assistant's turn"),
-        ({"prompt": "Ask", "images": ["a.png"]}, "", "can only be text"),
+        ({"prompt": "Ask", "images": ["a.png"]}, "", "has no vision tower"),
         ({"question": "Ask", "problem": "Other"}, "", "mean the same, and differ"),
         ({"q": "Ask"}, "data.columns.prompt=qq", "data.columns.prompt names 'qq'"),
         ({"prompt": "Ask"}, "data.columns.completion=a", "no record has 'a'"),

@@ -400,6 +400,24 @@ def test_users_text_stays_text_and_the_page_loads_nothing():
     assert kinds == ["application/json", "module", "module"]
 
 
+def test_examples_have_their_thumbnails_inline_and_their_names_as_text():
+    text, folder = '"/><img src=x onerror=alert(1)>', make_run("a")
+    rows = [
+        {"step": 0, "where": text, "sides": [[text, [[text, False], ["yes", True]]]]}
+        | {"pictures": [{"name": text, "caption": text, "jpeg": jpeg}]}
+        for jpeg in ("AAAA", text)
+    ]
+    (folder / "samples").mkdir()
+    (folder / "samples/examples.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    root = Page(folder).root
+    (details,) = root.findall(".//section[@id='examples']/details")
+    assert [part.strip() for part in details.itertext() if part.strip()] == [text] * 5 + ["yes"]
+    assert [mark.text for mark in details.iter("mark")] == ["yes"]
+    (image,) = root.iter("img")
+    assert image.attrib == {"src": "data:image/jpeg;base64,AAAA", "alt": text}
+    assert "; img-src data:; " in root.find(".//meta[@http-equiv]").get("content")
+
+
 def test_config_yaml_serves_when_there_is_no_record():
     run = make_run("a", steps(1, loss=float))
     (run / "run.json").unlink()
