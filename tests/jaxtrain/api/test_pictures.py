@@ -252,3 +252,16 @@ def test_two_processes_give_the_replies_and_the_scores_of_one(axis, model, folde
         assert line["logprobs"] == pytest.approx(reply.logprobs, abs=1e-4)
     (results,) = printed("eval", "--tasks", "see", "--include-path", task_folder)
     assert results["results"] == model.evaluate("see", include_path=task_folder)["results"]
+
+
+@pytest.mark.sweep("reward")
+@pytest.mark.parametrize("objective", ["reward"])
+def test_a_reward_model_scores_pictures_as_its_run_did(objective, folder, tmp_path):
+    (question, good), (_, bad), path = vlm.chat(1), vlm.chat(1, answer="no"), folder / "0.png"
+    pair = {"prompt": [question], "chosen": [good], "rejected": [bad], "images": [str(path)]}
+    (data := tmp_path / "pairs.json").write_text(json.dumps([pair] * 16))
+    tiny.train(tuning(folder, run := tmp_path / "run", data, f"train.objective={objective}"))
+    chats = [[question, good], [question, bad], [question, good], "a"]
+    scores = jaxtrain.load(run).score(chats, images=[path, path, folder / "3.png", None])
+    assert scores[0] - scores[1] == pytest.approx(tiny.metric(run, "eval_margin")[-1], abs=1e-4)
+    assert scores[0] != pytest.approx(scores[2], abs=1e-4)

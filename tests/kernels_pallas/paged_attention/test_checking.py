@@ -33,6 +33,18 @@ def test_only_a_faulty_back_end_is_dropped_with_a_warning(attend, monkeypatch, c
     assert ("Dropping the mosaic paged attention: it DISAGREES" in caplog.text) != is_right
 
 
+@pytest.mark.sweep("True", "False")
+@pytest.mark.parametrize("is_right", [True, False])
+def test_horizons_are_tried_for_a_call_that_has_them(is_right, monkeypatch):
+    def attend(call, q, keys, values, sequences):
+        own = sequences if is_right else sequences._replace(horizons=None)
+        return portable.attend(call, q, keys, values, own)
+
+    monkeypatch.setitem(api.BACKENDS, "mosaic", api.Backend(attend))
+    found = paged_attention_backend([replace(CALL, has_horizons=True)])
+    assert found == ("auto" if is_right else "portable")
+
+
 def test_an_h100_that_cannot_have_the_kernel_is_told_why(monkeypatch, caplog):
     assert paged_attention_backend([CALL]) == "auto" and not caplog.text
     monkeypatch.setattr(Target, "current", lambda: Target("gpu", "NVIDIA H100"))
