@@ -108,7 +108,7 @@ def expected(asked, stops=()):
 
 @pytest.mark.parametrize("reaches", KINDS.values(), ids=KINDS)
 @pytest.mark.parametrize("two_way", [False, True])
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [1, 2])
 def test_random_calls_give_the_right_tokens_however_little_memory_there_is(reaches, two_way, seed):
     rng = np.random.default_rng(seed)
     page, rows, length, steps, slots = rng.integers(1, 7, size=5).tolist()

@@ -74,7 +74,7 @@ def test_replies_are_those_of_training_alone_and_together(case):
     assert replies[1].logprobs != pytest.approx(replies[2].logprobs, abs=1e-3)
     for at in (3, 6):
         engine.update(model)
-        (alone,) = finished(engine, [asked[at]])
+        alone, _ = finished(engine, [asked[at]] * 2)  # As a group, which needs no new program.
         assert alone.ids == replies[at].ids and engine.stats.pictures == 3
         assert_as_in_training(model, [alone])
 
