@@ -77,6 +77,13 @@ def test_no_kernel_spills_or_serialises_wgmma_where_queries_see_ahead(dim, ptxas
     ptxas.assert_clean(ptxas_log(), WIDE_KERNELS if dim == 256 else KERNELS)
 
 
+@pytest.mark.parametrize(("kind", "dim"), [("causal+window+segments+ahead", 128), ("segments", 80)])
+@pytest.mark.sweep("causal+window+segments+ahead-128", "segments-80")
+def test_nor_does_one_for_pictures_that_stores_the_scores_gradient(kind, dim, ptxas_log):
+    compile_for_one_gpu(kind, *[(4, dim)] * 3)
+    ptxas.assert_clean(ptxas_log(), STORING, trade_registers=False)
+
+
 @pytest.mark.parametrize("dim", [512])
 @pytest.mark.sweep("512")
 def test_wider_heads_take_the_portable_back_end_and_form_no_matrix_of_scores(dim):
