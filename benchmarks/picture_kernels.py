@@ -6,6 +6,7 @@ The model is a shallow `qwen3-vl-8b`, with its tower's own widths and pictures o
 import statistics
 import sys
 from itertools import cycle
+from typing import Any
 
 import jax
 import numpy as np
@@ -92,7 +93,7 @@ def measure(case: str, overrides: list[str]) -> bool:
 
 if __name__ == "__main__":
     ours = [*_SHALLOW, "train.attention=mosaic"]
-    modes = {
+    modes: dict[str, Any] = {
         "check": (check, {"pictures that attend both ways": [*ours, *_SHORT]}),
         "time": (measure, {"1 layer, and 2 of the tower": ours}),
     }

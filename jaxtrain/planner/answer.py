@@ -94,7 +94,7 @@ def _notes(search: Search, why_unproved: str | None, proofs: list[Proof | None])
         f"Memory is estimated, with no proof: {why_unproved}.": why_unproved,
         "Portable attention was compiled in place of cuDNN's.": any(p and p.bias for p in proofs),
         "Every completion is taken to be as long as it may be.": most_tokens(config),
-        "The data is taken to have no pictures; if it has, give data.train or data.patches.": (
+        "The data is taken to have no pictures; if it has any, set data.patches.": (
             config.decoder.vision and config.data.patches is None
         ),
         "Every sequence is taken to be full of the largest pictures.": search.work.vision,
