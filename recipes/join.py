@@ -16,8 +16,10 @@ import jaxtrain
 import jax
 
 ALIGN = [
-    *("train.freeze=[tower, text]", "lora=null", "precision.frozen=null", "data.eval=null"),
-    *("optimizer.lr=1e-3", "optimizer.groups=[]"),
+    *("train.freeze=[tower, text]", "optimizer.lr=1e-3", "optimizer.groups=[]"),
+    # These are the last stage's own.
+    *("lora=null", "precision.frozen=null", "data.eval=null"),
+    *("checkpoint.dir=null", "checkpoint.keep_best=null"),
 ]
 """How the first stage differs from the config. Add to it, as with `train.batch_size=256`."""
 

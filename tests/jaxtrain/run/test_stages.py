@@ -1,6 +1,7 @@
 """Training in stages: a tower is joined to a text model, and each run trains other parts."""
 
 import runpy
+import shutil
 import sys
 
 import jax
@@ -12,7 +13,7 @@ import jaxtrain
 from jaxtrain import UserError
 from jaxtrain.core.patterns import part_of
 from jaxtrain.run.find_checkpoint import find_step
-from tests.support import exported, tiny, vlm, vocabulary
+from tests.support import exported, moved, tiny, vlm, vocabulary
 
 
 @pytest.fixture
@@ -72,17 +73,13 @@ def test_the_recipe_trains_the_projector_and_then_everything(
     np.testing.assert_array_equal(tensors[name].T, last)
 
 
-def first_state(*settings):
-    with jaxtrain.open_run(tiny.config(*settings)) as run:
-        return jax.device_get(run.state(jaxtrain.build_step(run.config, run.mesh)))
-
-
 def test_a_text_run_gains_a_tower_and_adapters_and_keeps_its_trained_rows(joined, tmp_path):
     text = [*joined, "model.vision=null", f"data.train={tiny.write_chats(tmp_path / 'text.json')}"]
     token = "data.new_tokens=['+1?']"
-    before = jax.device_get(tiny.train([*text, token, "train.freeze=embedding"]))
+    before = moved.train([*text, token, "train.freeze=embedding"])[1]
     later = [f"run.start_from={tmp_path / 'run'}", f"run.dir={tmp_path / 'next'}", "train.steps=4"]
-    state = first_state(*joined, token, *later, "lora.rank=2", "precision.frozen=int8")
+    later = [*joined, token, *later, "lora.rank=2", "precision.frozen=int8"]
+    state, last = moved.train(later)
 
     assert state.step == 2 and not np.any(jax.tree.leaves(state.optimizer)[0])
     assert {part_of(k) for k in state.params if "adapter" not in k} == {"projector"}
@@ -97,9 +94,24 @@ def test_a_text_run_gains_a_tower_and_adapters_and_keeps_its_trained_rows(joined
     positions = published["vision_model.embeddings.position_embedding.weight"]
     np.testing.assert_array_equal(state.frozen["tower.positions"], positions)
 
+    shutil.rmtree(tmp_path / "run")
+    resumed = moved.train([*later, "train.steps=5"])[0]
+    jax.tree.map(np.testing.assert_array_equal, resumed, last)
+
 
 def test_a_new_projector_that_would_stay_random_is_refused(joined, tmp_path):
     with pytest.raises(UserError, match=r"the projector is new, and train\.freeze would leave it"):
-        first_state(*joined, "train.freeze=projector")
+        moved.train([*joined, "train.freeze=projector"])
     with pytest.raises(UserError, match="the data has no picture to train it on"):
-        first_state(*joined, f"data.train={tiny.write_chats(tmp_path / 'text.json')}")
+        moved.train([*joined, f"data.train={tiny.write_chats(tmp_path / 'text.json')}"])
+
+
+def test_adapters_on_weights_that_an_earlier_stage_trained_are_not_exported_alone(
+    tmp_path, command
+):
+    exported.write(tmp_path / "base")
+    moved.train(own := tiny.tuning_settings(tmp_path, "train.steps=1"))
+    later = [f"run.start_from={tmp_path / 'run'}", f"run.dir={tmp_path / 'next'}", "train.steps=2"]
+    moved.train([*own, *later, "lora.rank=2"])
+    code, _, errors = command("export", tmp_path / "next", tmp_path / "out", "--adapter")
+    assert code == 2 and "has trained weights of the base too" in errors

@@ -16,7 +16,7 @@ from jaxtrain.models.peft.weights import open_weights
 from jaxtrain.run.assets import write_assets
 from jaxtrain.run.load_model import open_model
 from jaxtrain.run.run_dir import RunFolder
-from tests.support import adapters, exported, published, tiny, vocabulary
+from tests.support import adapters, exported, published, tiny, vlm, vocabulary
 
 
 @pytest.fixture
@@ -179,3 +179,17 @@ def test_dpo_goes_on_from_an_adapter_which_is_its_reference(base, tmp_path, succ
     adapters.write(adapter, base, ["q_proj"], use_dora=True, lora_alpha=5)
     with pytest.raises(OtherRun, match=r"has lora\.alpha=5\.0, from the adapter name"):
         tiny.train(longer)
+
+
+def test_one_with_older_names_adapts_the_tower_unless_it_leaves_that_as_it_is(tmp_path):
+    """The files of LLaVA have the names that the modules had in transformers 4."""
+    vlm.write("llava", tmp_path / "base")
+    tensors = adapters.write(tmp_path / "adapter", tmp_path / "base", ["q_proj"])
+
+    def targets():
+        return {*tiny.config("model=null", f"lora.init={tmp_path / 'adapter'}").lora.targets}
+
+    assert targets() == {"blocks.*.attention.q", "tower.layers.*.attention.q"}
+    unchanged = {k: 0 * x for k, x in tensors.items() if "vision" in k and "lora_B" in k}
+    adapters.save(tmp_path / "adapter", tensors | unchanged)
+    assert targets() == {"blocks.*.attention.q"}

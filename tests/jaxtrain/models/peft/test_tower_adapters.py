@@ -6,7 +6,7 @@ import pytest
 
 from jaxtrain.config.build import build_abstract_state
 from jaxtrain.run.load_model import open_model
-from tests.support import tiny, vlm, vlm_oracle
+from tests.support import moved, vlm, vlm_oracle
 
 pytestmark = pytest.mark.torch
 
@@ -71,7 +71,7 @@ def test_an_adapter_of_pefts_loads_merges_trains_and_goes_back(family, tmp_path,
 
     own = ["model=null", f"model.pretrained={tmp_path / 'adapter'}", f"run.dir={tmp_path / 'run'}"]
     own += [f"data.train={vlm.write_chats(tmp_path / 'chats', (1, 1))}", "data.seq_len=96"]
-    tiny.train([*own, "train.objective=sft", "train.steps=2"])
+    moved.train([*own, "train.objective=sft", "train.steps=1"])
     trained = our_logits(tmp_path / "run")
     assert np.abs(trained - expected).max() > 0.05
     succeed("export", tmp_path / "run", tmp_path / "trained", "--adapter")
