@@ -180,6 +180,40 @@ def test_dpos_loss_is_the_formulas_on_each_side_run_alone(tmp_path):
     assert sums["margin"] == pytest.approx(0.5 * sum(margins), rel=1e-4)
 
 
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["gemma3"])
+@pytest.mark.sweep("gemma3")
+def test_dpos_held_out_loss_is_that_of_trls_trainer(name, tmp_path):
+    import datasets
+    import transformers
+    import trl
+
+    pair = {"chosen": reply("the cat"), "rejected": reply("no")}
+    settings = [*settings_for(tmp_path, "dpo", name, **pair), "data.seq_len=256", "dpo.beta=0.5"]
+    for path in (tmp_path / "base").glob("*.json"):  # TRL trains on what follows a turn's end too.
+        path.write_text(path.read_text().replace(r"<end>\\n", "<end>"))
+    file = tmp_path / "data/train.jsonl"  # Its template trims each text part, and we join them.
+    file.write_text(file.read_text().replace("and ", "and"))
+    tiny.train(
+        [*settings, "data.eval=data/train.jsonl", "data.eval_fraction=null", "optimizer.lr=1e-4"]
+    )
+    jaxtrain.load("run").save("tuned")
+    rows = [
+        {"prompt": vlm.chat(len(seeds))[:1], "images": [*map(vlm.picture, seeds)], **pair}
+        for seeds in SEEDS
+    ]
+    load, data = (
+        transformers.AutoModelForImageTextToText.from_pretrained,
+        datasets.Dataset.from_list(rows),
+    )
+    plain = {"use_cpu": True, "bf16": False, "report_to": [], "per_device_eval_batch_size": 5}
+    processor = transformers.AutoProcessor.from_pretrained("base")
+    arguments = trl.DPOConfig("theirs", beta=0.5, max_length=None, **plain)
+    parts = {"train_dataset": data, "eval_dataset": data, "processing_class": processor}
+    theirs = trl.DPOTrainer(load("tuned"), load("base"), arguments, **parts).evaluate()["eval_loss"]
+    assert metric(tmp_path, "eval_loss") == pytest.approx([theirs], abs=1e-4) and theirs < 0.6
+
+
 @pytest.mark.parametrize("objective", ["orpo", "simpo", "kto"])
 @pytest.mark.sweep("orpo", "simpo", "kto")
 def test_packing_changes_no_loss_on_pairs(objective, tmp_path):
@@ -202,6 +236,15 @@ def test_a_student_that_is_its_teacher_does_not_diverge_until_it_is_trained(shar
     tiny.train([*settings, "train.batch_size=4", "train.freeze=[text]", "optimizer.weight_decay=9"])
     first, second = metric(tmp_path, "divergence")
     assert abs(first) < 1e-6 < second
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl"])
+@pytest.mark.sweep("qwen3_vl")
+def test_on_text_a_teachers_tower_is_not_loaded(name, tmp_path):
+    settings = settings_for(tmp_path, "distill", name, prompt="a", completion="b", images=[])
+    state = tiny.train([*settings, "distill.teacher=base"])
+    assert abs(metric(tmp_path, "divergence")[0]) < 1e-6
+    assert state.teacher.keys() == state.params.keys() < state.weights.keys()
 
 
 @pytest.mark.parametrize(
