@@ -9,7 +9,6 @@ import numpy as np
 from jaxtrain.data.example_types import IGNORE_INDEX
 from jaxtrain.data.packing.sequences import ExampleSequences
 from jaxtrain.data.packing.subset import Subset
-from jaxtrain.data.prompts.pictures import prompt_picture
 from jaxtrain.data.shown_examples import SAMPLE_TOKENS, ShownExample, marked, pieces_of, spread
 from jaxtrain.data.tokenization.encoder import LOCATIONS_KEPT
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
@@ -75,7 +74,7 @@ def _shown(part: ExampleSequences, example: int, tokenizer: Tokenizer | None) ->
     store, titles = part.store, ["Chosen:", "Rejected:"] if part.store.sides == 2 else [""]
     if store.undesirable is not None:
         titles = ["Undesirable:" if store.undesirable[example] else "Desirable:"]
-    pictures = [prompt_picture(table, n, starts[0]) for table, n, starts in part.shown_in(example)]
+    pictures = [table.standing(n, starts[0]) for table, n, starts in part.shown_in(example)]
     sides = [
         (title, pieces_of(ids, labels != IGNORE_INDEX, tokenizer, bool(pictures)))
         for title, (ids, labels) in zip(titles, part.read(example), strict=True)

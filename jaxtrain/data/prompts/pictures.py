@@ -1,19 +1,12 @@
 """The pictures of a prompt store, whose ids have one token for each."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
 from jaxtrain.data.example_types import PromptPicture
 from jaxtrain.data.store.picture_table import PictureTable
 from jaxtrain.data.tokenization.pictures import expanded
-
-
-def prompt_picture(table: PictureTable, number: int, start: int) -> PromptPicture:
-    height, width = table.sizes[number].tolist()
-    read, ref = partial(table.picture, number), partial(table.ref, number)
-    return PromptPicture(start, table.grid(number), read, ref, (height, width))
 
 
 class PromptPictures:
@@ -33,7 +26,7 @@ class PromptPictures:
         """A prompt's ids with all its pictures' tokens, and those pictures."""
         table, numbers = self.table, self.table.numbers(at).tolist()
         whole, starts = expanded(ids, [*map(table.grid, numbers)], table.form)
-        return whole, tuple(map(partial(prompt_picture, table), numbers, starts))
+        return whole, tuple(map(table.standing, numbers, starts))
 
     def _by_prompt(self, values: np.ndarray) -> np.ndarray:
         return np.diff(np.append(values.dtype.type(0), values.cumsum())[self.table.ends])

@@ -16,6 +16,7 @@ from jaxtrain.data.readers.decoding import TextSource
 from jaxtrain.data.readers.formats import format_of
 from jaxtrain.data.readers.keys import KeyMatcher, UnreadKeys, is_blank, normalized
 from jaxtrain.data.readers.messages import MEDIA, expected
+from jaxtrain.data.readers.metadata import may_be_pictures
 from jaxtrain.data.readers.options import ReadOptions
 from jaxtrain.data.readers.origin import Origin
 from jaxtrain.data.readers.picture_parts import RESIZING_KEYS, listed_pictures
@@ -134,8 +135,8 @@ def _parse(
         prompt = _as_user_turn(prompt)
     whole = placed(prompt, {"images": record[shown]} if shown else {}, origin)
     pictures = pictures_in(whole)
-    if pictures and (key := next((key for key in RESIZING_KEYS if columns.get(key)), "")):
-        raise UserError(f'it has "{key}", and model.vision sizes all pictures; {_ignore(key)}')
+    if not keys.options.picture_refusal:
+        _check_beside(columns, bool(pictures))
     if shown:
         columns[shown], key_of["images"] = as_numbers(record[shown], pictures, origin), shown
 
@@ -157,6 +158,18 @@ def _picture_key(named: list[str], record: Json, options: ReadOptions) -> str | 
     if filled[1:]:
         raise UserError(f'"{filled[0]}" and "{filled[1]}" both have pictures; {_ignore(filled[1])}')
     return next(iter(filled), None)
+
+
+def _check_beside(columns: Json, has_pictures: bool) -> None:
+    """Refuses a column that was meant for the model, and that only rewards would see."""
+    for key in (key for key, value in columns.items() if value and not is_blank(value)):
+        if has_pictures and key in RESIZING_KEYS:
+            raise UnreadKeys(f'it has "{key}", and model.vision sizes all pictures; {_ignore(key)}')
+        if not has_pictures and may_be_pictures(key, columns[key]):
+            raise UnreadKeys(
+                f'"{key}" seems to hold pictures, and the prompt has none; set '
+                f"data.columns.images={key} or, {_ignore(key)}"
+            )
 
 
 def _as_object(text: str) -> Json:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxtrain.core.files import explain_os_errors
 from jaxtrain.core.picture_format import Grid, PictureFormat
 from jaxtrain.core.pictures import Picture
 from jaxtrain.data.cache import cached_arrays
+from jaxtrain.data.example_types import PromptPicture
 from jaxtrain.data.pictures.reference import PictureRef
 from jaxtrain.data.readers import ReadOptions
 from jaxtrain.data.store.picture_list import URL, PictureList
@@ -75,6 +77,12 @@ class PictureTable(PictureList):
                 "a new run"
             )
         return preprocess(decode(ref._replace(source=content), self._options), self.form)
+
+    def standing(self, number: int, start: int) -> PromptPicture:
+        """A picture whose first token is at `start`. Nothing is read yet."""
+        height, width = self.sizes[number].tolist()
+        read, ref = partial(self.picture, number), partial(self.ref, number)
+        return PromptPicture(start, self.grid(number), read, ref, (height, width))
 
     def _compute(self) -> dict[str, np.ndarray]:
         facts = np.concatenate([np.array(block.facts()) for block in self._blocks])

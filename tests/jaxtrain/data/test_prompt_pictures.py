@@ -63,6 +63,9 @@ def test_every_form_gives_the_same_ids_and_pixels_and_the_rewards_their_images(t
     in_parts = {"messages": turn({"type": "image", "image": {"bytes": content, "path": None}})}
     in_column = {"prompt": ASKED, "image": {"bytes": content, "path": "a.png"}}
     problems, form = problems_of(corpus), config.data.picture_format
+    problems += problems_of(
+        prepared([{"prompt": ASKED, "img": "0.png"}], "data.columns.images=img")[1]
+    )
     for record in (in_parts, in_column):
         if "messages" in record:  # Arrow gives all parts of a column the same keys.
             record["messages"][0]["content"][0]["text"] = None
@@ -112,6 +115,7 @@ def test_the_pictures_content_tells_prompts_apart_and_a_broken_one_is_found_befo
     [
         ({"images": ["0.png", "1.png"], "prompt": "<image>a"}, "", r"line 2: it has 2 picture"),
         ({"prompt": "See <image>"}, "", "line 2: the prompt ends with a picture"),
+        ({"image": None, "img": "2.png"}, "", "line 2: .* data.columns.images=img"),
         ({"video": "a.mp4"}, "", 'line 2: it has "video"'),
         ({"image": "http://127.0.0.1/a.png"}, "data.on_error=skip", "data.image_urls"),
         ({}, "model.vision=null", "line 1: .* no vision tower"),
