@@ -19,13 +19,22 @@ class Backend(NamedTuple):
     why_not: Callable[[Call, Target], str | None] = lambda call, target: None
     as_for: Callable[[Call], dict[str, object]] = lambda call: {}
     """The keywords of `attend` by which a smaller call takes the kernels that this one would."""
+    sees_ahead: bool = False
+    """Whether `attend` honours `Mask.q_ahead`. One that did not would silently stay causal."""
+
+    def obstacle(self, call: Call, target: Target) -> str | None:
+        if call.ahead and not self.sees_ahead:
+            return "its causal mask lets no query see ahead, as a picture's tokens do"
+        return self.why_not(call, target)
 
 
 BACKENDS = {
-    "mosaic": Backend(mosaic.attend, mosaic.why_not, lambda call: {"sized_as": call}),
+    "mosaic": Backend(
+        mosaic.attend, mosaic.why_not, lambda call: {"sized_as": call}, sees_ahead=True
+    ),
     "cudnn": Backend(cudnn.attend, cudnn.why_not),
-    "portable": Backend(portable.attend),
-    "reference": Backend(reference.attend),
+    "portable": Backend(portable.attend, sees_ahead=True),
+    "reference": Backend(reference.attend, sees_ahead=True),
 }
 """In order of preference. The reference forms every score, so it runs only by name."""
 
@@ -36,7 +45,7 @@ def eligible_backends(call: Call) -> list[str]:
     return [
         name
         for name, backend in BACKENDS.items()
-        if name != "reference" and backend.why_not(call, target) is None
+        if name != "reference" and backend.obstacle(call, target) is None
     ]
 
 
@@ -44,7 +53,7 @@ def resolve_backend(name: str, call: Call) -> str:
     """`name`, or for "auto" the first that is eligible. Raises if `name` cannot serve `call`."""
     target = Target.current()
     return choose(
-        "attention", name, {each: b.why_not(call, target) for each, b in BACKENDS.items()}
+        "attention", name, {each: b.obstacle(call, target) for each, b in BACKENDS.items()}
     )
 
 

@@ -32,8 +32,6 @@ def why_not(call: Call, target: Target) -> str | None:
         return "its log-sum-exp is not differentiable"
     if call.soft_cap is not None or call.has_sinks:
         return f"JAX's interface to it takes no {'sinks' if call.has_sinks else 'soft cap'}"
-    if call.ahead:
-        return "its causal mask lets no query see ahead, as a picture's tokens do"
     widest = 256 if target.is_hopper else 128
     if call.head_dim != call.value_dim or call.head_dim % 8 or call.head_dim > widest:
         return (

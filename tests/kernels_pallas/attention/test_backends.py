@@ -162,7 +162,6 @@ def test_a_back_end_that_cannot_serve_says_why(backend, reason):
         ({"dtype": "float32"}, "bfloat16"),
         ({"needs_lse": True}, "log-sum-exp"),
         ({"has_sinks": True}, "no sinks"),
-        ({"causal": True, "ahead": True}, "see ahead"),
         ({"soft_cap": 50.0}, "no soft cap"),
         ({"value_dim": 64}, "equal head and value"),
         ({"segments": True, "q_len": 127}, "even"),

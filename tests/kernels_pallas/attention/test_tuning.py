@@ -39,6 +39,15 @@ def crashes(*arguments):
     raise RuntimeError("illegal instruction")
 
 
+def test_a_back_end_takes_queries_that_see_ahead_only_if_it_says_so(rival):
+    rival(crashes)
+    call = dataclasses.replace(CALL, ahead=True)
+    assert api.eligible_backends(call) == ["portable"]
+    for name in ("mosaic", "cudnn"):
+        with pytest.raises(ValueError, match="see ahead"):
+            api.resolve_backend(name, call)
+
+
 def test_the_fastest_that_agrees_is_chosen_and_remembered(rival, tmp_path):
     seconds = rival(portable.attend)
     assert choose_backend(CALL, tmp_path) == "mosaic"
