@@ -78,6 +78,12 @@ def paged_attention_backend(calls: list[paged_attention.Call]) -> str:
     return from_primary(partial(check, calls, _verdicts()))
 
 
+def tower_attention_backend(calls: list[Call]) -> str:
+    """The back end of a tower in generation, which must serve every size. All processes call it."""
+    is_sound = calls and from_primary(partial(_still_serves, "mosaic", calls))
+    return "mosaic" if is_sound else "portable"
+
+
 def _attention_calls(config: Config, mesh: Mesh) -> list[Call]:
     """A device's calls of attention, with those of any teacher, which has the same back end."""
     calls = check_layout(config, mesh).attention_calls

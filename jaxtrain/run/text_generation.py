@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxtrain.config import Config
-from jaxtrain.config.backends import paged_attention_backend
+from jaxtrain.config.backends import paged_attention_backend, tower_attention_backend
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.pictures import Placed
 from jaxtrain.data.config import DataConfig
@@ -175,6 +175,7 @@ class Writer:
             config.train.dtype,
             partial(_free_memory, mesh),
             choose_backend=paged_attention_backend,
+            choose_attention=tower_attention_backend,
         )
 
     def _generate(self, requests: Sequence[Request]) -> Iterator[Reply]:

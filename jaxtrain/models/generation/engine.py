@@ -32,7 +32,7 @@ from jaxtrain.models.generation.request import (
     token_budget,
 )
 from jaxtrain.models.generation.sampling import Sampler, settings_in_use
-from jaxtrain.models.generation.tower_passes import TowerPasses, with_places
+from jaxtrain.models.generation.tower_passes import ChooseAttention, TowerPasses, with_places
 from jaxtrain.models.generation.weights import for_decoding, should_transpose
 from jaxtrain.models.layers.context import Execution
 from jaxtrain.models.layers.self_attention import SelfAttention
@@ -62,6 +62,7 @@ class Engine:
     Args:
       free_memory: gives the bytes that are free on each device. All processes must agree on them.
       choose_backend: names the back end for these calls of the paged attention kernel.
+      choose_attention: the same for a vision tower's attention, which by default is portable.
     """
 
     _sampler = Sampler
@@ -76,12 +77,15 @@ class Engine:
         free_memory: Callable[[], int],
         *,
         choose_backend: Callable[[list[Call]], str] = lambda calls: "auto",
+        choose_attention: ChooseAttention | None = None,
         geometry: Geometry | None = None,
     ) -> None:
         self._config, self._dtype, self._free_memory = model.config, dtype, free_memory
         self._transposes = should_transpose(model, mesh, free_memory())
         prepared = for_decoding(model, dtype, self._transposes)
         self._build(prepared, mesh, choose_backend, geometry or usual_geometry(mesh))
+        if self.tower:
+            self.tower.choose_attention = choose_attention
 
     def _build(
         self,

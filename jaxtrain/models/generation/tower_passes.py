@@ -4,8 +4,9 @@ One pass takes the next pictures of every replica. Their features stay on that r
 and the next pass comes once no sequence can go on with them.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,9 @@ from jaxtrain.models.towers.config import TowerConfig
 from jaxtrain.models.towers.placing import Features
 from jaxtrain.parallel.compiler import jit_on
 from jaxtrain.parallel.rules import constrain, spec
+from kernels_pallas.attention import Call
+
+ChooseAttention: TypeAlias = Callable[[list[Call]], str]
 
 _SIZES = 4
 """How many sizes of a pass there are, up to the usual one. Each is compiled."""
@@ -48,8 +52,12 @@ class TowerPasses:
     ) -> None:
         self._programs, self._form = programs, vision.picture_format()
         self._patches, self._is_adapted = patches, is_adapted
+        self._execution = programs.execution
+        self.choose_attention: ChooseAttention | None = None
+        """It is asked once, before the first pass, so that text pays for no trial."""
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            by_row = NamedSharding(mesh, spec("rows"))
+            by_row, dtype = NamedSharding(mesh, spec("rows")), self._execution.dtype
+            self._calls = vision.attention_calls(programs.replicas, self._room(patches), dtype)
         self.tower_program = jit_on(mesh, self._tower, by_row)
         self.gather_program = jit_on(mesh, self._gather, by_row)
         self.clear()
@@ -113,6 +121,9 @@ class TowerPasses:
         return pictures._replace(sources=None, spans=None, positions=None), adapters
 
     def _run(self, wanted: Sequence[Sequence[_Wanted]]) -> int:
+        if self.choose_attention:
+            self._execution = replace(self._execution, attention=self.choose_attention(self._calls))
+            self.choose_attention = None
         most = self._room(max(self._patches, *(_patches(own[:1]) for own in wanted)))
         rows = [_first_that_fit(own, most) for own in wanted]
         self.clear()
@@ -134,7 +145,7 @@ class TowerPasses:
     def _tower(self, weights: list[jax.Array], pictures: Pictures, adapter: jax.Array) -> Features:
         pictures = jax.tree.map(lambda x: constrain(x, "rows"), pictures)
         model = self._programs.model(weights, adapter)
-        return model.encode_pictures(pictures, self._programs.execution)
+        return model.encode_pictures(pictures, self._execution)
 
     def _gather(self, features: Features, sources: jax.Array) -> Features:
         """The features in the shape of a prefill, which so is compiled once for all passes."""
