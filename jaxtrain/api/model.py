@@ -29,7 +29,6 @@ from jaxtrain.api.prompts import (
 from jaxtrain.config import Config
 from jaxtrain.config.build import build_abstract_state
 from jaxtrain.core.errors import UserError, either
-from jaxtrain.data.config import DataConfig
 from jaxtrain.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from jaxtrain.export.adapter import export_adapter
 from jaxtrain.export.assets import hold
@@ -51,12 +50,10 @@ from jaxtrain.run.text_generation import Completion, Writer
 log = logging.getLogger(__name__)
 
 _TOKENIZER_KEYS = ("data.tokenizer", "data.eos_token", "data.chat_template", "data.template_args")
-_READING_KEYS = ("data.image_folder", "data.image_urls")
-"""A run's own are for its data, so prompts follow only overrides of them."""
 KEYS = (
     *("mesh.*", "train.dtype", "model.factory", "model.args.*", "model.max_positions"),
     *(*_TOKENIZER_KEYS[:-1], "data.template_args.*", "data.seq_len"),
-    *(*_READING_KEYS, "data.image_pixel_limit", "data.ignore"),
+    *("data.image_folder", "data.image_urls", "data.image_pixel_limit", "data.ignore"),
     *("model.vision.min_pixels", "model.vision.max_pixels"),
 )
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -107,11 +104,7 @@ class LoadedModel:
     @cached_property
     def prompting(self) -> Config:
         """The config, whose `data` says how prompts and their pictures are read."""
-        given = {override.partition("=")[0] for override in self._overrides}
-        names = (key.removeprefix("data.") for key in _READING_KEYS if key not in given)
-        defaults = {name: DataConfig.model_fields[name].default for name in names}
-        data = self.config.data.model_copy(update=defaults)
-        return with_picture_token(self.config.model_copy(update={"data": data}))
+        return with_picture_token(self.config)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

@@ -64,6 +64,8 @@ def generate(
         raise UserError("give --prompt TEXT, --prompts FILE, or --chat to converse")
     if image and prompts:
         raise UserError('--image goes with --prompt; in --prompts, give each record its "images"')
+    if not all(name.strip() for name in image or ()):
+        raise UserError("--image is empty; name a picture's file, or leave the option out")
     if system is not None and not chat:
         raise UserError("--system is a turn of a conversation; add --chat")
     if as_json and not (prompt or prompts):
@@ -89,7 +91,7 @@ def generate(
     start_process(cpu_devices)
     keys = (*KEYS, *_READING) if prompts else KEYS
     saved = open_model(model, overrides or (), keys, average, typed_command())
-    loaded = LoadedModel(saved, overrides=overrides or ())
+    loaded = LoadedModel(saved)
     data = loaded.prompting.data
     given = prompts_in(prompts, data) if prompts else prompt
     pictures = []

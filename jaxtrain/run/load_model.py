@@ -20,6 +20,8 @@ from jaxtrain.config.trained import new_parts
 from jaxtrain.config.tree import Tree
 from jaxtrain.core.errors import UserError, either
 from jaxtrain.core.hub import Repository
+from jaxtrain.data.readers.keys import normalized
+from jaxtrain.data.readers.picture_parts import PICTURE_KEYS
 from jaxtrain.models.families.base import Family
 from jaxtrain.models.peft.config import PeftConfig
 from jaxtrain.models.peft.sections import found_base, is_peft_adapter, tokenizer_of
@@ -219,6 +221,12 @@ def _config_of(
     tree |= {"eval": {"max_rows": tree["eval"].get("max_rows")}, "sample": None}
     if "data.eval" in given:  # These were chosen for other data.
         tree["data"]["eval_fraction"] = tree["data"]["patches"] = tree["eval"]["max_rows"] = None
+    is_for_prompts = not _is_among("data.eval", keys)
+    if is_for_prompts or "data.eval" in given:  # These were for the run's own pictures.
+        tree["data"] |= {"image_folder": None, "image_urls": False}
+    if is_for_prompts and getattr(trained.model, "vision", None):
+        ignored = trained.data.ignore
+        tree["data"]["ignore"] = [key for key in ignored if normalized(key) not in PICTURE_KEYS]
     if assets.find("tokenizer.json") and given.get("data.source", "null") == "null":
         tree["data"] |= {"tokenizer": assets.name, "eos_token": None, "chat_template": None}
     return validate(with_overrides(tree, overrides))

@@ -2,16 +2,20 @@
 
 import io
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import jaxtrain
+from jaxtrain.api.model import KEYS
 from jaxtrain.cli.completions import converse
 from jaxtrain.data.pictures.preprocessing import preprocess
 from jaxtrain.models.generation.config import Sampling
 from jaxtrain.models.generation.request import Reply
 from jaxtrain.monitor.metrics import read_rows
+from jaxtrain.run import evaluation
+from jaxtrain.run.load_model import _config_of
 from jaxtrain.run.text_generation import Writer
 from tests.support import published, tasks, tiny, vlm, vlm_oracle
 
@@ -131,6 +135,8 @@ def test_the_command_takes_pictures_from_flags_and_from_files(
 
     code, _, errors = command("generate", base, "model.ignore=vision_config", "--chat", *images)
     assert code and "vision" in errors and "has a picture" in errors
+    code, _, errors = command("generate", base, "--chat", "--image", "")
+    assert code and "--image is empty" in errors
 
 
 @pytest.fixture(scope="module")
@@ -192,6 +198,22 @@ def tuning(folder, run, data, *more):
     given = ("model=null", f"model.pretrained={folder / 'base'}", f"run.dir={run}")
     given += (f"data.train={data}", f"data.eval={data}", "data.tokenizer=null", "data.seq_len=128")
     return [*given, "train.objective=sft", "train.steps=2", "optimizer.lr=0.01", *more]
+
+
+def test_a_runs_keys_for_its_own_pictures_do_not_reach_others(folder, tmp_path):
+    own = ("data.image_folder=a", "data.image_urls=true", "data.ignore=[notes, Images]")
+    config = tiny.config(*tuning(folder, tmp_path, folder / "chats.jsonl", *own))
+    run = Mock(assets=folder / "base")
+    run.read_record = lambda: {"config": config.model_dump(mode="json")}
+
+    def read(keys, *overrides):
+        data = _config_of(run, overrides, keys, ()).data
+        return data.image_folder, data.image_urls, [*data.ignore]
+
+    assert read(evaluation.KEYS) == ("a", True, ["notes", "Images"])
+    assert read(evaluation.KEYS, "data.eval=b") == (None, False, ["notes", "Images"])
+    assert read(KEYS) == (None, False, ["notes"])
+    assert read(KEYS, *own) == ("a", True, ["notes", "Images"])
 
 
 def held_out_loss(succeed, model, *overrides):
