@@ -110,7 +110,7 @@ def text_of(content: str | list[Json], picture: str = "") -> str:
 
 
 class PromptPicture(NamedTuple):
-    """A prompt's picture, which is decoded only for as long as it is needed."""
+    """A prompt's picture, which is not decoded until it is needed."""
 
     start: int
     """The index of its first token."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -68,12 +68,15 @@ class PromptCorpus(Corpus):
         return [*dict.fromkeys(name for each in self._sets for name in each.store.columns)]
 
     def problems(self, seed: int) -> Callable[[np.ndarray], list[Problem]]:
-        """A pure function from global indices to training prompts, reshuffled in each epoch."""
+        """A pure function from global indices to training prompts, reshuffled in each epoch.
+
+        They keep their pictures once those are decoded: each turn and the step read them again.
+        """
         pick = mixer([len(source.rows) for source in self.prompts], self.shares, seed)
 
         def at(indices: np.ndarray) -> list[Problem]:
             picked = zip(*pick(np.asarray(indices, np.int64)), strict=True) if len(indices) else ()
-            return [self._problem(self.prompts[source], offset) for source, offset in picked]
+            return [_keeping(self._problem(self.prompts[at], offset)) for at, offset in picked]
 
         return at
 
@@ -236,6 +239,11 @@ def _refuse_keys(config: DataConfig, objective: str) -> None:
         raise UserError(f"{reads}, to which data.{key} does not apply; remove it")
     if config.overlong == "cut":
         raise UserError(f"{reads}, and a cut prompt asks something else; set data.overlong=drop")
+
+
+def _keeping(problem: Problem) -> Problem:
+    kept = (each._replace(read=cache(each.read)) for each in problem.pictures)
+    return problem._replace(pictures=tuple(kept))
 
 
 def _headline(prompts: PromptSet) -> str:

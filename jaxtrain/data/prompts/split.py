@@ -41,6 +41,10 @@ class PromptSet:
         return self.store.keys[self.rows]
 
     @property
+    def groups(self) -> np.ndarray:
+        return self.store.groups[self.rows]
+
+    @property
     def lengths(self) -> np.ndarray:
         return self.store.lengths[self.rows]
 
@@ -61,7 +65,7 @@ def hold_out(
     sources: Sequence[PromptSet], fraction: float | None
 ) -> tuple[list[PromptSet], list[PromptSet]]:
     """What is left of each source, and what is held out: the smallest keys, with their copies."""
-    keys = np.concatenate([source.keys for source in sources])
+    keys = np.concatenate([source.groups for source in sources])
     if fraction is None:
         count = min(int(default_share(len(keys)) * len(keys)), MAX_HELD_OUT)
     else:
@@ -74,7 +78,7 @@ def hold_out(
             f"data.eval_fraction={fraction:g} of data.train is less than one prompt with all its "
             "copies; raise it, or set it to 0"
         )
-    masks = [(source, np.isin(source.keys, held)) for source in sources]
+    masks = [(source, np.isin(source.groups, held)) for source in sources]
     return [source.without(is_held) for source, is_held in masks], [
         PromptSet(f"held out of {source.name}", source.store, source.rows[is_held])
         for source, is_held in masks

@@ -24,6 +24,7 @@ from jaxtrain.data.prompts.records import PromptRecord, read_prompt_records
 from jaxtrain.data.readers import format_of
 from jaxtrain.data.readers.decoding import ENCODING_FIX, first_surrogate
 from jaxtrain.data.readers.filtering import BROKEN
+from jaxtrain.data.store.part_pictures import picture_groups
 from jaxtrain.data.store.picture_list import (
     PictureWriter,
     cached_by_pictures,
@@ -59,6 +60,8 @@ class PromptStore:
         index = np.load(folder / "index.npy", mmap_mode="r")
         self._ends, self.keys = index[:, :2], index[1:, 2]
         """A hash of each prompt's ids or, for an environment, of its whole record."""
+        self.groups = self.keys
+        """The keys by which prompts are held out: those of one picture have the same."""
         self._ids = np.memmap(folder / "ids.bin", "<u4", "r", shape=int(self._ends[-1, 0]) + 1)
         self._lines = np.memmap(folder / "records.jsonl", np.uint8, "r")
         if len(self._lines) != self._ends[-1, 1]:
@@ -71,6 +74,8 @@ class PromptStore:
         self.pictures = PromptPictures(table)
         self.digest = hash_of([self.digest, table.digest, table.form])
         self.keys, self.notes = self.keys ^ self.pictures.keys, self.notes | table.notes
+        sums, is_grouped = picture_groups(table)
+        self.groups = np.where(is_grouped, sums.astype(np.int64) << 31, self.keys)  # Of 63 bits.
 
     def __len__(self) -> int:
         return len(self.keys)

@@ -70,6 +70,14 @@ class Repeated:
         return self.stored[self._pictures.stored(at)]
 
 
+def picture_groups(table: PictureTable, sides: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """A uint32 hash of each entry's pictures, and whether that decides if it is held out."""
+    sums = np.append(np.uint64(0), np.cumsum(table.hashes[table.uses]))
+    sums = np.diff(sums[table.ends]).astype(np.uint32)
+    _, alike, copies = np.unique(sums, return_inverse=True, return_counts=True)
+    return sums, (sums != 0) & (copies[alike] <= max(_LARGEST_GROUP * len(sums), sides))
+
+
 def arrange(
     table: PictureTable,
     places: np.ndarray,
@@ -95,9 +103,7 @@ def arrange(
     is_new = np.append(True, (np.diff(examples[order]) != 0) | (np.diff(hashes[order]) != 0))
     totals = np.bincount(examples[order], patches[order] * is_new, count).astype(np.int64)
 
-    sums = np.diff(np.append(np.uint64(0), np.cumsum(hashes))[table.ends]).astype(np.uint32)
-    _, alike, copies = np.unique(sums, return_inverse=True, return_counts=True)
-    is_grouped = (sums != 0) & (copies[alike] <= max(_LARGEST_GROUP * len(sums), sides))
+    sums, is_grouped = picture_groups(table, sides)
     return {
         **{"offsets": offsets + before, "needs": needs + reached - before[:-1]},
         **{"keys": keys ^ sums, "groups": np.where(is_grouped, sums, keys ^ sums)},

@@ -110,6 +110,19 @@ def test_the_pictures_content_tells_prompts_apart_and_a_broken_one_is_found_befo
     assert "<image>[×6]what?" in corpus.report()
 
 
+def test_questions_on_one_picture_are_held_out_together_and_a_batch_decodes_it_once(tmp_path):
+    names = vlm.write_pictures(tmp_path / "data", 20)
+    records = [{"prompt": f"{at}?", "image": name} for name in names for at in range(3)]
+    corpus = prepared(records, "data.eval_fraction=0.2")[1]
+    trained = corpus.problems(0)(np.arange(corpus.epoch_size))
+    ours, held = (
+        {p.pictures[0].ref().name for p in x} for x in (trained, corpus.held_out_problems)
+    )
+    assert (len(ours), len(held), ours & held) == (16, 4, set())
+    (kept,), (passing,) = trained[0].pictures, corpus.held_out_problems[0].pictures
+    assert kept.read() is kept.read() and passing.read() is not passing.read()
+
+
 @pytest.mark.parametrize(
     ("record", "setting", "message"),
     [
