@@ -69,6 +69,7 @@ def accuracies(model: jaxtrain.LoadedModel, path: Path, is_shuffled: bool) -> di
     ]
     answers = [record["messages"][1]["content"] for record in records]
     replies = model.generate(prompts, max_tokens=8, chat=True)
+    assert isinstance(replies, list)
     is_right = np.array([reply.text for reply in replies]) == answers
     is_name = np.isin(answers, NAMES)
     # With no picture, the best that can be done is each kind's commonest answer.

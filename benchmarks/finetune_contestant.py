@@ -22,14 +22,14 @@ class TakeTurns(jaxtrain.Hook):
 
     def record(self, row: dict[str, Any]) -> None:
         if "tflops" in row:
-            self._flops = row["tflops"] * row["step_seconds"] * 1e12
+            self._facts = {"flops": row["tflops"] * row["step_seconds"] * 1e12, "loss": row["loss"]}
 
     def is_due(self, step: int) -> bool:
         return True
 
     def visit(self, state: jaxtrain.TrainState, progress: jaxtrain.Progress) -> None:
         jax.block_until_ready(state)
-        self._turns.end(on=f"jax {jax.__version__}", flops=self._flops)
+        self._turns.end(on=f"jax {jax.__version__}", **self._facts)
         self._turns.begin()
 
 

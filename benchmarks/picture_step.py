@@ -14,7 +14,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -24,32 +23,12 @@ from benchmarks.finetune import TUNED
 from benchmarks.picture_step_task import LR, WORDS, write_records
 from benchmarks.report import report
 from benchmarks.step import OURS, race
-from benchmarks.turns import Turns
 from jaxtrain.core.batch import PADDING, TextBatch
 from jaxtrain.core.pictures import PICTURES
 from jaxtrain.monitor.metrics import read_rows
 
 WARM_UP = 2
 PEER = ("-m", "benchmarks.picture_step_peer")
-
-
-class TakeTurns(jaxtrain.Hook):
-    def __init__(self, run: Any) -> None:
-        self._turns = Turns()
-
-    def start(self, *_: object) -> None:
-        self._turns.begin()
-
-    def record(self, row: dict[str, Any]) -> None:
-        self._loss = row["loss"]
-
-    def is_due(self, step: int) -> bool:
-        return True
-
-    def visit(self, state: jaxtrain.TrainState, progress: jaxtrain.Progress) -> None:
-        jax.block_until_ready(state)
-        self._turns.end(on=f"jax {jax.__version__}", loss=self._loss)
-        self._turns.begin()
 
 
 def write_config(folder: Path, steps: int) -> str:
@@ -121,7 +100,7 @@ def main() -> int:
         config, steps = write_config(folder, WARM_UP + args.rounds), folder / "steps.json"
         batches = plain_run(config, [*args.overrides, f"run.dir={folder}/plain"])
         steps.write_text(json.dumps([*map(records_in, batches)]))
-        own = [f"run.dir={folder}/raced", "train.hooks=benchmarks.picture_step:TakeTurns"]
+        own = [f"run.dir={folder}/raced", "train.hooks=benchmarks.finetune_contestant:TakeTurns"]
         commands = {
             OURS: [sys.executable, "-m", "jaxtrain", "train", config, *args.overrides, *own]
         }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -21,6 +21,7 @@ from jaxtrain.core.batch import Batch
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import explain_os_errors, write_atomically
 from jaxtrain.core.patterns import TEXT, part_of
+from jaxtrain.core.types import Shape
 from jaxtrain.core.user_code import Factory, call, describe
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.prompts.corpus import PromptCorpus
@@ -319,8 +320,8 @@ class Run:
         with activity.doing(RESTORING):
             weights |= carried_weights(source, config, before, step.shapes)
         state = step.init(weights, load_teacher(config, step.shapes.teacher))
-        taken = np.array(self.progress.step, np.int32)
-        return state._replace(step=from_shards(step.shapes.step, taken.__getitem__))
+        like, taken = cast(Shape, step.shapes.step), np.array(self.progress.step, np.int32)
+        return state._replace(step=from_shards(like, taken.__getitem__))
 
     def _pretrained(self, step: Step) -> Params:
         """Loads any published weights, and fills the run's `assets/`."""
