@@ -1,6 +1,5 @@
 """The decoder that the families share: an embedding, its blocks and an output head."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,30 +8,30 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain.core.batch import LOGIT_COUNTS, PADDING, TextBatch, count_tokens
+from jaxtrain.core.batch import PADDING, TextBatch, count_tokens
 from jaxtrain.core.errors import UserError
+from jaxtrain.core.patterns import PROJECTOR, TEXT, TOWER, part_of
 from jaxtrain.core.pictures import Pictures, pictures_of
 from jaxtrain.models.block import Block, Stream, draw_blocks
 from jaxtrain.models.block_execution import execute_blocks
 from jaxtrain.models.decoder_config import DecoderConfig
-from jaxtrain.models.decoder_context import decoder_context, document_mask
+from jaxtrain.models.decoder_context import decoder_context
+from jaxtrain.models.decoder_work import mixing_flops, text_sizes, text_work
 from jaxtrain.models.layers.context import Context, Execution
-from jaxtrain.models.layers.distinct_tokens import DISTINCT_COUNTS
 from jaxtrain.models.layers.dropout import dropout
 from jaxtrain.models.layers.linear import dropping
 from jaxtrain.models.layers.moe import MoE
 from jaxtrain.models.layers.norm import Norm
 from jaxtrain.models.layers.router import Aux, load_metrics
-from jaxtrain.models.layers.score_head import SCORE, ScoreHead, Scores
+from jaxtrain.models.layers.score_head import ScoreHead, Scores
 from jaxtrain.models.layers.vocabulary import Vocabulary
-from jaxtrain.models.layers.weights import named_weights
 from jaxtrain.models.predictions import FusedHead
 from jaxtrain.models.protocol import Model
 from jaxtrain.models.towers.patches import Patches
 from jaxtrain.models.towers.placing import FEATURES, Features, in_order, placed, sequence_keys
 from jaxtrain.models.towers.projector import Projector
 from jaxtrain.models.towers.tower import Tower
-from jaxtrain.models.towers.work import PARTS, picture_sizes, picture_work
+from jaxtrain.models.towers.work import picture_sizes, picture_work
 from jaxtrain.parallel.rules import Names, constrain, shards
 
 MakeBlock = Callable[[nnx.Rngs], Block]
@@ -198,14 +197,14 @@ class Decoder(Model):
 
     def kept_to_ends(self) -> tuple[set[str], set[str]]:
         first = {"positions"} if self.config.has_tied_head else {"positions", "embedding"}
-        return first | {*PARTS}, {"norm", "output", "score"}
+        return first | {TOWER, PROJECTOR}, {"norm", "output", "score"}
 
     def weight_axes(self, path: str, shape: tuple[int, ...], names: Names) -> Names:
         """The layers name every axis, and the config has checked that the mesh divides them.
 
         A tower's are checked only if it runs. Until then, it is whole where it does not divide.
         """
-        if path.split(".")[0] not in PARTS:
+        if part_of(path) == TEXT:
             return names
         pairs = zip(names, shape, strict=True)
         return tuple(name if name and size % shards(name) == 0 else None for name, size in pairs)
@@ -218,33 +217,12 @@ class Decoder(Model):
         return load_metrics(aux)
 
     def work(self, batch: TextBatch, frozen: Collection[str] = ()) -> dict[str, jax.Array]:
-        """The tokens in a batch, and the matmul FLOPs of a forward and of a backward pass.
-
-        These are model FLOPs, as MFU needs: neither recomputation nor inactive experts count,
-        and a shared prefix counts once.
-        """
-        config, length = self.config, batch.tokens.shape[1]
-        sizes, tokens = self.matrix_sizes(), count_tokens(batch)
-        computed = batch.extras.get(DISTINCT_COUNTS, tokens).sum()
-        scored = batch.extras.get(LOGIT_COUNTS, computed).sum()
-
-        def products(names: Collection[str]) -> jax.Array:
-            head = sum(sizes[name] for name in names if name.endswith(".table"))
-            return (
-                2.0 * (sum(sizes[name] for name in names) - head) * computed + 2.0 * head * scored
-            )
-
-        total, trained = products(sizes), products(sizes.keys() - {*frozen})
-        attention = jnp.float32(0)
-        for each, layers in Counter(config.attention_layers(length)).items():
-            pairs = each.count_pairs(document_mask(config, batch))
-            attention += 2.0 * layers * config.heads * (each.key_dim + each.value_dim) * pairs
-        attention += sum(each.flops for each in config.linear_layers()) * tokens
-        forward, backward = total + attention, total + trained + 2 * attention
-        if config.vision and (pictures := pictures_of(batch)):
-            ahead, back = picture_work(self.picture_sizes(), config.vision, frozen, pictures)
+        """The tokens in a batch, and the matmul FLOPs of a forward and of a backward pass."""
+        forward, backward = text_work(self.matrix_sizes(), self.config, frozen, batch)
+        if (vision := self.config.vision) and (pictures := pictures_of(batch)):
+            ahead, back = picture_work(picture_sizes(self, vision), vision, frozen, pictures)
             forward, backward = forward + ahead, backward + back
-        return {"tokens": tokens, "forward": forward, "backward": backward}
+        return {"tokens": count_tokens(batch), "forward": forward, "backward": backward}
 
     @property
     def width(self) -> int:
@@ -254,26 +232,10 @@ class Decoder(Model):
         return self.config.dim + sum(s.kv_heads * (s.key_dim + s.value_dim) for s in shared)
 
     def matrix_sizes(self) -> dict[str, float]:
-        weights = [(k, w) for k, w in named_weights(self).items() if k.split(".")[0] not in PARTS]
-        head = "embedding" if self.config.has_tied_head else "output"
-        tables = {name for name, each in vars(self).items() if isinstance(each, Vocabulary)}
-        looked_up = (".table", *(f"{name}.adapter.b" for name in tables - {head}))
-        matrices = {name: w for name, w in weights if w.ndim > 1 and not name.endswith(looked_up)}
-        logits = {f"{head}.table": self.embedding.size * self.config.dim}
-        scores = {SCORE: self.config.dim}
-        return self.config.active_sizes(matrices) | (scores if self.score else logits)
-
-    def picture_sizes(self) -> dict[str, float]:
-        """As `matrix_sizes`, which has the text model's alone, for a patch."""
-        return picture_sizes(self, self.config.vision) if self.config.vision else {}
+        return text_sizes(self, self.config, self.embedding.size)
 
     def mixing_flops(self, layer: int, length: int) -> float:
-        if recurrence := self.config.linear_attention_at(layer):
-            return recurrence.flops
-        if not (each := self.config.attention_at(layer)):
-            return 0.0
-        pairs = each.mean_keys(length)
-        return 2.0 * self.config.heads * (each.key_dim + each.value_dim) * pairs
+        return mixing_flops(self.config, layer, length)
 
 
 def _added(addition: jax.Array, stream: Stream) -> Stream:

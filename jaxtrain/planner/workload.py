@@ -19,7 +19,7 @@ from jaxtrain.models.families.mtp import MultiToken
 from jaxtrain.models.layers.kv_cache import CacheSpec
 from jaxtrain.models.linear_attention_config import RecurrentConfig
 from jaxtrain.models.precision.quantised import is_packed
-from jaxtrain.models.towers.work import flops_per_patch
+from jaxtrain.models.towers.work import flops_per_patch, picture_sizes
 from jaxtrain.parallel.rules import FSDP_NAMES, Names
 from jaxtrain.planner.choice import Choice, Grid
 from jaxtrain.training.abstract_state import AbstractState
@@ -234,7 +234,7 @@ class Workload:
             return PictureWork()
         largest = vision.max_pixels // vision.patch**2 if vision.resize == "native" else None
         keys = min(largest or vision.side**2, self.config.data.patches or 0)
-        sizes, frozen = self._model.picture_sizes(), self._shapes.frozen
+        sizes, frozen = picture_sizes(self._model, vision), self._shapes.frozen
         forward, backward = flops_per_patch(sizes, vision, frozen, keys)
         mixing = backward - flops_per_patch(sizes, vision, frozen, 0)[1]
         return PictureWork(keys, forward, backward, round(mixing / 2 / vision.mixing_flops(keys)))

@@ -7,12 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxtrain.core.batch import PADDING
+from jaxtrain.core.patterns import TEXT, part_of
 from jaxtrain.core.pictures import Pictures
 from jaxtrain.models.layers.weights import is_idle, named_weights
 from jaxtrain.models.towers.config import TowerConfig
-
-PARTS = ("tower", "projector")
-"""The attributes of a decoder that only pictures go through."""
 
 
 def picture_sizes(model: nnx.Module, config: TowerConfig) -> dict[str, float]:
@@ -22,7 +20,7 @@ def picture_sizes(model: nnx.Module, config: TowerConfig) -> dict[str, float]:
         is_matrix = weight.ndim > 1 and name != "tower.positions"
         return is_matrix * weight.size / (config.merge**2 if name.startswith("projector.") else 1)
 
-    own = ((k, w) for k, w in named_weights(model).items() if k.split(".")[0] in PARTS)
+    own = ((k, w) for k, w in named_weights(model).items() if part_of(k) != TEXT)
     return {name: size(name, weight) for name, weight in own if not is_idle(weight)}
 
 

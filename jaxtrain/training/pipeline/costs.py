@@ -6,7 +6,7 @@ from jaxtrain.models.decoder import Decoder
 from jaxtrain.models.layers.weights import named_weights
 from jaxtrain.models.plain_module import blocks_of
 from jaxtrain.models.protocol import CountsFlops
-from jaxtrain.models.towers.work import flops_per_patch
+from jaxtrain.models.towers.work import flops_per_patch, picture_sizes
 from jaxtrain.training.abstract_state import AbstractState
 from jaxtrain.training.config import TrainConfig
 from jaxtrain.training.pipeline.config import PipelineConfig
@@ -95,9 +95,9 @@ def part_costs(
 
 def _patch_cost(model: Decoder, shapes: TrainState, train: TrainConfig, patches: int) -> Cost:
     """A patch's, in a picture of the size that the tower's positions cover."""
-    config, sizes = model.config.vision, model.picture_sizes()
+    config = model.config.vision
     assert config is not None
-    keys = min(config.side**2, patches)
+    sizes, keys = picture_sizes(model, config), min(config.side**2, patches)
     forward, backward = flops_per_patch(sizes, config, shapes.frozen, keys)
     if not any(name.startswith("tower.") for name in shapes.params):
         return Cost(forward, 0.0, backward, 0.0)
