@@ -6,11 +6,13 @@ A run keeps its own copy of those, so that it can be used and exported once thei
 import json
 import logging
 import shutil
+from contextlib import suppress
 from dataclasses import asdict
 from operator import attrgetter
 from pathlib import Path
 
 from jaxtrain.config import Config
+from jaxtrain.core.errors import UserError
 from jaxtrain.core.files import write_atomically
 from jaxtrain.core.hub import Repository
 from jaxtrain.core.types import Json
@@ -24,6 +26,7 @@ from jaxtrain.models.hf.mapping import COPIED_KEYS
 from jaxtrain.models.hf.multimodal import PROCESSOR_FILES, TEXT_ONLY
 from jaxtrain.models.hf.packaging import PACKAGING
 from jaxtrain.models.hf.provenance import fingerprint_of, origin_of
+from jaxtrain.models.hf.wrappers import PROCESSOR
 from jaxtrain.models.new_tokens import Pieces
 from jaxtrain.models.peft.sections import data_section, tokenizer_of
 from jaxtrain.models.peft.weights import open_weights
@@ -141,10 +144,15 @@ def write_settings(
 
 def _copy_processor(model: Repository, folder: Path) -> None:
     for name in PROCESSOR_FILES:
-        # The processor would take this template, and not the one that the model was trained with.
-        is_stale = name == "chat_template.json" and (folder / "chat_template.jinja").exists()
-        if not is_stale and (path := model.find(name, if_cached=True)):
+        if path := model.find(name, if_cached=True):
             shutil.copyfile(path, folder / name)
+    if (folder / "chat_template.jinja").exists():
+        # The processor would take these templates, and not the one that the model was trained with.
+        (folder / "chat_template.json").unlink(missing_ok=True)
+        with suppress(UserError):  # A file that is no JSON has none.
+            settings = model.read_json(PROCESSOR, if_cached=True) or {}
+            if settings.pop("chat_template", None):
+                write_json(folder / PROCESSOR, settings)
 
 
 def published_assets(model: str, adapter: str | None) -> Repository:

@@ -153,10 +153,14 @@ def _templates(repository: Repository, settings: Json) -> dict[str, str]:
     }
     if paths["default"]:
         return {name: read_template(path) for name, path in paths.items() if path}
-    found = settings.get("chat_template")
-    found = found or (repository.read_json("chat_template.json") or {}).get("chat_template")
-    if not found and repository.has(_PROCESSOR, if_cached=True):
-        found = (repository.read_json(_PROCESSOR) or {}).get("chat_template")
+    found = None
+    # A LLaVA's tokenizer may keep its text model's template, which it was not trained with.
+    if not has_one or settings.get("processor_class") == "LlavaProcessor":
+        legacy = repository.read_json("chat_template.json", if_cached=has_one)
+        found = (legacy or {}).get("chat_template")
+        if not found and repository.has(_PROCESSOR, if_cached=True):
+            found = (repository.read_json(_PROCESSOR) or {}).get("chat_template")
+    found = found or settings.get("chat_template")
     if isinstance(found, list):
         found = {t.get("name"): t.get("template") for t in found if isinstance(t, dict)}
     named: Json = found if isinstance(found, dict) else {"default": found}

@@ -271,6 +271,8 @@ class Tokenizer:
         its defaults.
         """
         chats = self._chats if self.has_template or built_in or pictures else {}
+        # A model with a tower is shown pictures later, even if this run has none.
+        pictures |= bool(self.picture_format and self.picture_format.token in self.added_ids)
         defaults = "".join(
             f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
             for name, value in self._options.template_args.items()

@@ -40,6 +40,7 @@ def whole_config(wrapper: Json, text: Json) -> Json:
     """The `config.json` of a multimodal model, given its text model's."""
     keys = ["dtype", "torch_dtype", "tie_word_embeddings"]
     keys += ["id2label", "label2id", "pad_token_id"] if "id2label" in text else []
+    keys += ["vocab_size"] if "vocab_size" in wrapper else []  # An early LLaVA's has it twice.
     shared = {key: text[key] for key in keys if key in text}
     text = {key: value for key, value in text.items() if key != "architectures"}
     return wrapper | shared | {"text_config": text}

@@ -233,8 +233,11 @@ def test_a_template_that_refuses_system_messages_says_how_to_go_on(train):
 
 
 @pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
-def test_a_processors_template_is_found(tmp_path, file):
-    name = write_tokenizer(tmp_path)
+@pytest.mark.parametrize(
+    "settings", [{}, {"chat_template": "x", "processor_class": "LlavaProcessor"}]
+)
+def test_a_processors_template_is_found(tmp_path, file, settings):
+    name = write_tokenizer(tmp_path, **settings)
     (tmp_path / file).write_text(json.dumps({"chat_template": "own:{{ messages[0].content }}"}))
     tokenizer = load_tokenizer(DataConfig(tokenizer=name))
     assert tokenizer.decode(tokenizer.encode_chat(chat("q"))) == "own:q"

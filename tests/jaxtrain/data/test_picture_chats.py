@@ -1,5 +1,6 @@
 """A chat with pictures gets the text and the ids that its family's processor would give it."""
 
+import jinja2
 import pytest
 
 from jaxtrain.core.errors import UserError
@@ -8,6 +9,7 @@ from jaxtrain.data.config import DataConfig
 from jaxtrain.data.example_types import PICTURE, Conversation
 from jaxtrain.data.tokenization.pictures import encode_pictured
 from jaxtrain.data.tokenization.tokenizer import load_tokenizer
+from jaxtrain.models.towers.config import TowerConfig
 from tests.support import vlm
 from tests.support.picture_data import MARKUP, picture_config
 
@@ -75,6 +77,16 @@ def test_a_saved_template_for_text_shows_a_processors_parts_as_training_did(tmp_
     assert text == "User:\na<image>b<|endoftext|>\nAssistant:\n"
     assert saved.encode(text) == tokenizer.encode_chat(prompt)
     assert saved.with_pictures(tokenizer.picture_format).encode_chat(prompt) == saved.encode(text)
+
+
+def test_a_template_that_is_saved_after_text_alone_takes_a_processors_pictures(tmp_path):
+    vlm.write("llava", tmp_path)
+    (path := tmp_path / "own.jinja").write_text("{{ 'own:' + messages[0].content }}")
+    form = TowerConfig(**vlm.TOWERS["clip"], token=vlm.IMAGE_TOKEN).picture_format()
+    data = DataConfig(tokenizer=str(tmp_path), chat_template=str(path))
+    load_tokenizer(data, form).save(tmp_path)
+    saved = jinja2.Template((tmp_path / "chat_template.jinja").read_text())
+    assert saved.render(messages=vlm.chat(1)).strip() == "own:<image>and what?"
 
 
 PARTS = """{% for m in MESSAGES %}{% if m.content is string %}{{ m.content }}{% else %}

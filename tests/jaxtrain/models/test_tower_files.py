@@ -157,6 +157,19 @@ def test_given_keys_are_merged_and_exported_unless_the_weights_depend_on_them(tm
     assert joined.vision.deepstack_layers == (0,)
 
 
+def test_an_export_leaves_the_processor_no_stale_template_or_size(tmp_path):
+    vlm.write("llava", base := tmp_path / "base", vocab_size=1)
+    change(base / "processor_config.json", chat_template="stale")
+    (template := tmp_path / "own.jinja").write_text("own:{{ messages[0].content }}")
+    saved = open_model(str(base), [f"data.chat_template={template}"], ["data.*"])
+    export_model(saved, str(out := tmp_path / "out"), None)
+    assert (out / "chat_template.jinja").read_text().endswith(template.read_text())
+    settings = json.loads((out / "processor_config.json").read_text())
+    assert "chat_template" not in settings and settings["patch_size"] == 4
+    assert not (out / "chat_template.json").exists()
+    assert json.loads((out / "config.json").read_text())["vocab_size"] == vlm.VOCAB_SIZE
+
+
 @pytest.mark.parametrize("start", ["model.vision_tower.", "model.vision_tower.vision_model."])
 def test_newer_names_and_siglips_pooling_head_come_back(start, tmp_path, succeed):
     tensors = vlm.write("llava", base := tmp_path / "base", vision=SIGLIP)
