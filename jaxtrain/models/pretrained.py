@@ -126,7 +126,12 @@ def why_no_pictures(model: Family) -> str | None:
     if TEXT_ONLY in model.ignore:
         return f"model.ignore={TEXT_ONLY} leaves out the tower of {model.pretrained}; remove that"
     with suppress(UserError):  # A run outlives its base.
-        return read_published(model.pretrained, model.ignore).why_no_tower
+        if not (published := read_published(model.pretrained, model.ignore)).model.vision:
+            return published.why_no_tower
+        return (
+            f"the run began without the tower of {model.pretrained}; to add it, start a new run "
+            "from that one with run.start_from and 'model.vision={}'"
+        )
     return None
 
 

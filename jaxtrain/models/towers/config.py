@@ -57,7 +57,7 @@ class TowerConfig(Section):
     two_way: bool = False
     """Whether a picture's tokens see each other both ways in the text model, as in Gemma 3."""
     token: Natural | None = None
-    """The id that stands for each of a picture's tokens. By default that of `<image>`."""
+    """The id that stands for each of a picture's tokens. By default `<image>`'s, or Qwen's."""
     placeholder: Text | None = None
     """What the chat template writes for a picture. By default the text of `token`."""
     before: str = ""

@@ -33,11 +33,19 @@ def adapted(folder):
     return "model=null", f"model.pretrained={folder / 'base'}", "model.vision.max_pixels=256", lora
 
 
+def like_qwen(folder):
+    """Qwen's tokens, and a template for text, as Qwen3 has."""
+    vlm.write("qwen3_vl", tokenizer := folder / "tokenizer")
+    (tokenizer / "chat_template.jinja").write_text(FOR_TEXT.replace("<end>", "<end>."))
+    return *FROM_SCRATCH, "model.family=qwen3_vl", vlm.section(), f"data.tokenizer={tokenizer}"
+
+
 CASES = {
     "joined": joined,
     "adapted": adapted,
     "clip": lambda _: (*FROM_SCRATCH, vlm.section("clip", resize="pad")),
     "qwen3_vl": lambda _: (*FROM_SCRATCH, "model.family=qwen3_vl", vlm.section()),
+    "like_qwen": like_qwen,
     "gemma3": lambda _: (
         *(*FROM_SCRATCH, "model.family=gemma3", "model.window=3", vlm.section("gemma3", **GEMMA)),
         'data.new_tokens=["<start_of_image>", "<end_of_image>"]',

@@ -9,7 +9,10 @@ from jaxtrain.config.schema import amend
 from jaxtrain.core.errors import UserError
 from jaxtrain.data.given_records import Records
 from jaxtrain.data.sampler import in_order
+from jaxtrain.data.tokenization.tokenizer import load_tokenizer
+from jaxtrain.models.pretrained import why_no_pictures
 from jaxtrain.run.changes import changes, with_former_defaults
+from jaxtrain.run.picture_token import with_picture_token
 from jaxtrain.run.sources import abstract_batch, prepare_data
 from tests.support import tiny, vlm
 
@@ -57,6 +60,16 @@ def test_a_programs_records_give_batches_of_the_abstract_shape_to_the_last(tmp_p
         assert jax.tree.map(lambda x: (x.shape, x.dtype), source(np.arange(4))) == like
 
 
+@pytest.mark.parametrize("template", [None, "{{ messages[0].content + '' }}"])
+def test_a_new_qwen_tower_takes_the_tokens_that_qwens_tokenizer_has(template, tmp_path):
+    vlm.write("qwen3_vl", tmp_path)
+    if template:
+        (tmp_path / "chat_template.jinja").write_text(template)
+    data = with_picture_token(tiny.config(vlm.section(), f"data.tokenizer={tmp_path}")).data
+    ids = load_tokenizer(data).encode_chat(vlm.chat(1)[:1])
+    assert not data.new_tokens and [i for i in ids if i >= vlm.IMAGE_TOKEN] == [267, 265, 268]
+
+
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
 def test_a_run_from_before_towers_were_loaded_goes_on_without(name, tmp_path):
     vlm.write(name, tmp_path)
@@ -67,5 +80,5 @@ def test_a_run_from_before_towers_were_loaded_goes_on_without(name, tmp_path):
         recorded["model"].pop(key, None)
     del recorded["data"]["patches"]
     resumed = with_former_defaults(amend(config, data={"patches": 0}), {"config": recorded})
-    assert resumed.model.vision is None
+    assert resumed.model.vision is None and "model.vision={}" in why_no_pictures(resumed.model)
     assert not changes({"config": recorded}, resumed, {})
