@@ -80,7 +80,7 @@ def paged_attention_backend(calls: list[paged_attention.Call]) -> str:
 
 def tower_attention_backend(calls: list[Call]) -> str:
     """The back end of a tower in generation, which must serve every size. All processes call it."""
-    is_sound = calls and from_primary(partial(_still_serves, "mosaic", calls))
+    is_sound = bool(calls) and from_primary(partial(_still_serves, "mosaic", calls))
     return "mosaic" if is_sound else "portable"
 
 
