@@ -85,7 +85,7 @@ def paged_attention(
       soft_cap, sinks: as in `kernels_pallas.attention.attention`.
       horizons: int32 `[rows]`. A row's queries also see the keys ahead of them that are before this
         position, as a picture's tokens do in Gemma 3. Those must have been appended, perhaps by
-        other rows. A window bounds only what lies behind a query.
+        other rows. A sliding window bounds only what lies behind a query, and a chunk both sides.
       axis_name: the mesh axes that shard the context. Device `c` holds the `c`-th page of each
         span, and the other arguments are replicated. Only outputs and their log-sum-exps cross
         devices, as in Tree Attention (Shyam et al., 2024, arXiv:2408.04093).

@@ -51,6 +51,8 @@ class Call:
 
     def sees(self, query: jax.Array, key: jax.Array, horizon: jax.Array | None = None) -> jax.Array:
         """Whether a query sees a key, by their positions and the horizon of the query's row."""
+        if horizon is not None and self.window and self.is_chunked:
+            horizon = jnp.minimum(horizon, self._oldest(query, self.window) + self.window)
         return self.any_sees(query, 1 if horizon is None else jnp.maximum(horizon - query, 1), key)
 
     def any_sees(self, first: jax.Array, count: jax.Array | int, key: jax.Array) -> jax.Array:

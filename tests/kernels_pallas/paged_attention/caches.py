@@ -77,7 +77,8 @@ class Case:
         out = np.zeros((*self.q.shape[:3], self.value_dim))
         for row, (first, count) in enumerate(self.rows):
             for i in range(count):
-                seen = slice(self._oldest(first + i), max(first + i + 1, self._ends[row]))
+                start, end = self._oldest(first + i), max(first + i + 1, self._ends[row])
+                seen = slice(start, min(end, start + self.window) if self.is_chunked else end)
                 k, v = (x[row, seen].astype(float) for x in (self.k, self.v))
                 k, v = (x.repeat(self.heads // self.kv_heads, 1) for x in (k, v))
                 scores = np.einsum("hd,thd->ht", self.q[row, i].astype(float), k)

@@ -21,12 +21,13 @@ CASES = {
     "horizons": partial(
         Case, PREFILL, q_len=5, window=3, width=5, horizons=np.int32([3, 20, 14, 0, 22])
     ),
-    "chunks, a cap and sinks": partial(
+    "chunks, horizons, a cap and sinks": partial(
         Case,
         PREFILL,
         q_len=5,
         window=6,
-        width=3,
+        width=5,
+        horizons=np.int32([8, 0, 0, 74, 0]),
         is_chunked=True,
         soft_cap=0.8,
         sinks=np.float32([0, 1, -2, 3, 100, -100]),

@@ -20,6 +20,7 @@ CASES = {
     "latent": (Call(16, 16, 192, 128, 64, "bfloat16"), 1, 1),
     "widest": (Call(8, 4, 256, 256, 64, "bfloat16", window=1024), 4, 128),
     "horizons": (Call(8, 4, 256, 256, 64, "bfloat16", window=1024), 4, 128, True),
+    "chunked horizons": (Call(40, 8, 128, 128, 64, "bfloat16", 64, is_chunked=True), 4, 128, True),
     "a cap": (Call(8, 4, 256, 256, 64, "bfloat16", window=4096, soft_cap=50.0), 4, 128),
     "chunks and sinks": (
         Call(40, 8, 128, 128, 64, "bfloat16", 8192, is_chunked=True, has_sinks=True),
@@ -60,7 +61,13 @@ def copies_no_pool(compiled):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.sweep(
-    "prefill with a window", "latent", "widest", "horizons", "a cap", "chunks and sinks"
+    "prefill with a window",
+    "latent",
+    "widest",
+    "horizons",
+    "chunked horizons",
+    "a cap",
+    "chunks and sinks",
 )
 def test_the_kernel_neither_spills_nor_serialises_wgmma_and_no_pool_is_copied(name, ptxas_log):
     compiled, log = compile_step(*CASES[name]), ptxas_log()
