@@ -58,7 +58,7 @@ FITS = {
     "qwen3.5-sft": Fit("qwen3.5-9b-sft", 8, 75, sizes_of="qwen3.5-9b"),
     "qwen3.5-lora": Fit("qwen3.5-9b-lora", 1, 75, sizes_of="qwen3.5-9b"),
     "qwen3-vl": Fit("qwen3-vl-8b", 8, 71),
-    "qwen3-vl-sft": Fit("qwen3-vl-8b-sft", 8, 71, sizes_of="qwen3-vl-8b"),
+    "qwen3-vl-sft": Fit("qwen3-vl-8b-sft", 8, 71, ("data.patches=32768",), sizes_of="qwen3-vl-8b"),
     "gpt-oss": Fit("gpt-oss-20b", 8, 75),
     "gpt-oss-sft": Fit("gpt-oss-20b-sft", 8, 75, sizes_of="gpt-oss-20b"),
     "gpt-oss-lora": Fit("gpt-oss-20b-lora", 1, 75, (_MXFP4,), sizes_of="gpt-oss-20b"),

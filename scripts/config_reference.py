@@ -16,12 +16,12 @@ INTRODUCTION = """\
 
 A config is a YAML file, or the name of a bundled one: `quickstart`, `llama3-1b`, `llama3-8b`,
 `llama3-8b-1gpu`, `llama3-8b-128k`, `llama3-8b-grpo`, `llama3-70b`, `llama3-405b`, `tiny-moe`,
-`mixtral-8x7b`, `qwen3-30b-a3b`, `qwen3.5-9b`, `qwen3.5-9b-sft`, `qwen3.5-9b-lora`,
-`qwen3-vl-8b`, `qwen3-vl-8b-sft`, `gpt-oss-20b`,
-`gpt-oss-20b-sft`, `gpt-oss-20b-lora`, `smollm2-sft`, `smollm2-lora`, `smollm2-dpo`, `smollm2-kto`,
-`smollm2-orpo`, `smollm2-simpo`, `smollm2-reward`, `smollm2-grpo`, `smollm2-distill`, `classify`,
-`classify-vit`, `contrastive` or `diffusion`. Only the model, `data.train` and the run's length
-are required.
+`mixtral-8x7b`, `qwen3-30b-a3b`, `qwen3.5-9b`, `qwen3.5-9b-sft`, `qwen3.5-9b-lora`, `qwen3-vl-8b`,
+`qwen3-vl-8b-sft`, `gpt-oss-20b`, `gpt-oss-20b-sft`, `gpt-oss-20b-lora`, `smollm2-sft`,
+`smollm2-lora`, `smollm2-dpo`, `smollm2-kto`, `smollm2-orpo`, `smollm2-simpo`, `smollm2-reward`,
+`smollm2-grpo`, `smollm2-distill`, `smollm2-siglip`, `smollm2-siglip-align`, `fashion-questions`,
+`classify`, `classify-vit`, `contrastive` or `diffusion`. Only the model, `data.train` and the run's
+length are required.
 
 ```yaml
 extends: llama3-1b  # optional: a bundled config, or a file relative to this one

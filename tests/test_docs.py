@@ -14,7 +14,7 @@ import yaml
 
 import jaxtrain
 from jaxtrain.planner.cluster import load_cluster
-from tests.support import adapters, own, tasks, tiny, vocabulary
+from tests.support import adapters, own, tasks, tiny, vlm, vocabulary
 from tests.support.allocator import FAST_ALLOCATOR
 from tests.support.tiny import ROOT
 
@@ -213,5 +213,11 @@ def test_the_commands_on_a_page_run(page, users_files, tmp_path):
     if page.stem == "evaluation":
         shutil.copytree(folder / "base", folder / "my-model", dirs_exist_ok=True)
         tasks.write(folder / "tasks", my_task={"like": "choose"})
+    if page.stem == "pictures":
+        vlm.write("qwen3_vl", folder / "Qwen/Qwen3-VL-2B-Instruct")
+        vlm.write_tower("siglip", folder / "google/siglip-base-patch16-224", is_dual=True)
+        vlm.picture().save(folder / "cat.jpg")
+        for name in ("questions.jsonl", "captions.jsonl"):
+            (folder / name).write_text(blocks(page, "json")[0])
     for line in runnable(page):
         shell(line, folder)

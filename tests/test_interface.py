@@ -20,14 +20,15 @@ Hook.start(self, state, progress)
 Hook.visit(self, state, progress)
 Hook.wrap(self, step)
 Joint(embed, loss)
+LoadedModel.encode(self, prompt, chat=False, *, images=None)
 LoadedModel.evaluate(self, tasks, *, include_path=None, num_fewshot=None, limit=None, chat=False, \
 samples=False, confirm_run_unsafe_code=False)
-LoadedModel.generate(self, prompts, max_tokens=64, temperature=0.0, chat=False, *, top_k=None, \
-top_p=None, min_p=None, repetition_penalty=1.0, stop=(), seed=0, adapter=None, batch_size=None, \
-stream=False)
-LoadedModel.logits(self, ids)
+LoadedModel.generate(self, prompts, max_tokens=64, temperature=0.0, chat=False, *, images=None, \
+top_k=None, top_p=None, min_p=None, repetition_penalty=1.0, stop=(), seed=0, adapter=None, \
+batch_size=None, stream=False)
+LoadedModel.logits(self, ids, *, images=None)
 LoadedModel.save(self, folder, *, dtype=None, adapter=False)
-LoadedModel.score(self, texts)
+LoadedModel.score(self, texts, *, images=None)
 Mean(loss, weights=None)
 Model.context(self, batch, keys, execution)
 Model.embed(self, batch, context)
