@@ -14,6 +14,7 @@ from jaxtrain.core.pictures import Picture, Placed
 from jaxtrain.models.generation.config import Sampling
 from jaxtrain.models.generation.request import Request
 from jaxtrain.models.generation.tower_passes import TowerPasses
+from jaxtrain.models.layers.context import Execution
 from tests.jaxtrain.models.generation.test_scheduling import (
     KINDS,
     STOP,
@@ -30,7 +31,7 @@ TOKEN = 5
 
 
 class PicturePrograms(HashPrograms):
-    weights = ()
+    weights, execution = (), Execution()
 
     def prefill(self, inputs):
         if inputs.pictures is None:
