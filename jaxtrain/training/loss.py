@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxtrain.core.batch import LOGIT_COUNTS, Batch, as_text, count_tokens, data_of, is_real
 from jaxtrain.core.errors import UserError
+from jaxtrain.core.pictures import PICTURES
 from jaxtrain.core.types import PyTree
 from jaxtrain.core.user_code import BUILTIN_METRICS, blamed_on, describe
 from jaxtrain.models.layers.context import Execution
@@ -70,8 +71,14 @@ class Loss:
 
     def prepare(self, batch: Batch, prepass: tuple[Terms, Terms] | None = None) -> Batch:
         """The batch with the objective's own fields, and the means of the pre-pass's sums."""
+        has_pictures = PICTURES in batch.extras
         with self._blamed("prepare"):
             batch = self.objective.prepare(batch)
+        if has_pictures and PICTURES not in batch.extras:
+            raise UserError(
+                f"{self._name}.prepare() left out the batch's pictures; keep the extras that it "
+                "has, as in batch._replace(extras={**batch.extras, ...})"
+            )
         rows = len(is_real(batch))
         if any(jnp.shape(leaf)[:1] != (rows,) for leaf in jax.tree.leaves(batch.extras)):
             raise UserError(

@@ -16,7 +16,7 @@ from jaxtrain.models.generation.uncached import UncachedEngine
 from jaxtrain.models.layers.weights import named_weights
 from recipes import time_series
 from recipes.label_smoothing import LabelSmoothing
-from tests.support import generation, own, tiny
+from tests.support import generation, own, pictured, tiny
 
 TWO_STAGES = ("mesh.pipeline=2", "train.microbatches=2")
 
@@ -213,6 +213,13 @@ def test_a_mistake_in_a_plug_is_reported_in_the_users_terms(parts, message):
     parts = {"model": Bigrams, "objective": None} | parts
     with pytest.raises(jaxtrain.UserError, match=message):
         own.step("train.batch_size=8", **parts).lower(tiny.batch())
+
+
+def test_an_objective_may_not_drop_the_pictures():
+    settings = pictured.settings()
+    dropping = objective(prepare=lambda s, b: b._replace(extras={"x": b.weights}))
+    with pytest.raises(jaxtrain.UserError, match="left out the batch's pictures"):
+        tiny.step(*settings, objective=dropping).lower(pictured.batch(tiny.config(*settings)))
 
 
 def traced(step):
