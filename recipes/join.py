@@ -11,15 +11,17 @@ itself is trained. Launch it once on each host, or once for each GPU, and again 
 import argparse
 import json
 import shlex
+import sys
 
 import jaxtrain
 import jax
+from jax.experimental.multihost_utils import process_allgather
 
 ALIGN = [
     *("train.freeze=[tower, text]", "optimizer.lr=1e-3", "optimizer.groups=[]"),
     # These are the last stage's own.
     *("lora=null", "precision.frozen=null", "data.eval=null"),
-    *("checkpoint.dir=null", "checkpoint.keep_best=null"),
+    *("checkpoint.dir=null", "checkpoint.keep_best=null", "averaging=null", "profile=null"),
 ]
 """How the first stage differs from the config. Add to it, as with `train.batch_size=256`."""
 
@@ -51,12 +53,19 @@ def main() -> None:
     folder = json.dumps(last.run.dir.rstrip("/") + "-align", ensure_ascii=False)
     jaxtrain.start_process(args.cpu_devices)
     aligned = train(stage(*ALIGN, f"run.dir={folder}", f"data.train={args.captions}"))
+    # A run that is in its last step does not stop for a signal, which any process may have had.
+    if number := int(process_allgather(aligned.stop_signal).max()):
+        print("Stopped between the stages; the same command goes on from there", file=sys.stderr)
+        raise SystemExit(128 + number)
 
     # A stage takes the weights and the step of the one before, and a new optimizer and schedule.
-    more = [f"run.start_from={folder}"]
-    if last.train.steps:
-        more.append(f"train.steps={last.train.steps + (aligned.config.train.steps or 0)}")
-    train(stage(*more))
+    steps = {
+        "train.steps": last.train.steps,
+        "averaging.start": last.averaging and last.averaging.start,
+        "profile.start": last.profile and last.profile.start,
+    }
+    later = (f"{key}={at + (aligned.config.train.steps or 0)}" for key, at in steps.items() if at)
+    train(stage(f"run.start_from={folder}", *later))
     if jax.process_index() == 0:
         print(f"jaxtrain export {shlex.quote(last.run.dir)} OUT_DIR")
 

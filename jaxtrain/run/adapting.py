@@ -23,9 +23,10 @@ Read = Callable[[dict[str, PyTree]], dict[str, PyTree]]
 def check_average(config: Config, before: BaseAveragingConfig | None, step: int) -> None:
     """Refuses new `averaging` settings that do not start a new average after `step`."""
     if config.averaging and config.averaging != before and config.averaging.start <= step:
+        other = "leave the averaging section as it was" if before else "averaging=null"
         raise UserError(
             f"the checkpoint of step {step} has no average with these settings; set "
-            f"averaging.start={step + 1} or later, or leave the averaging section as it was"
+            f"averaging.start={step + 1} or later, or {other}"
         )
 
 

@@ -3,6 +3,7 @@
 import runpy
 import shutil
 import sys
+from functools import partial
 
 import jax
 import numpy as np
@@ -47,9 +48,16 @@ def test_the_recipe_trains_the_projector_and_then_everything(
     captions = vlm.write_chats(tmp_path / "captions", (1, 1, 1, 1))
     groups = "optimizer.groups=[{match: tower, lr: 1e-4}]"
     own = [tiny.CONFIG, *joined, groups, "optimizer.weight_decay=0", "checkpoint.every=1"]
+    own += ["averaging.name=swa"]
     monkeypatch.setattr(sys, "argv", ["join.py", *own, "--captions", str(captions)])
     monkeypatch.setattr(jaxtrain, "start_process", lambda _: None)
-    runpy.run_path(str(tiny.ROOT / "recipes/join.py"), run_name="__main__")
+    recipe = partial(runpy.run_path, str(tiny.ROOT / "recipes/join.py"), run_name="__main__")
+    with monkeypatch.context() as late:
+        late.setattr(jaxtrain.Run, "stop_signal", 15)  # As if in the first stage's last step.
+        with pytest.raises(SystemExit, match="143"):
+            recipe()
+    assert not (tmp_path / "run").exists()
+    recipe()
 
     projector, rest = stored(tmp_path / "run-align", 2)
     assert {*map(part_of, projector)} == {"projector"}  # And so no row for <image>.
