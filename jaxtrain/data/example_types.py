@@ -16,6 +16,8 @@ IGNORE_INDEX = -100
 """The label of a token that is not trained on, as in transformers."""
 PICTURE = "\ufdd4"
 """What stands for each picture in text that takes no chat template. Unicode leaves it unused."""
+BREAK = "\ufdd5"
+"""What stands between two text parts of a chat with pictures, while its contents are text."""
 
 Message: TypeAlias = Json
 """A chat message: `role` (system, user, assistant or tool) and `content` (text).
@@ -25,7 +27,8 @@ An assistant's may have `tool_calls`, each `{"type": "function", "function": {"n
 Reasoning that the file had in a column or in a part of the content is in `reasoning_content`.
 
 The content of a turn with pictures, which is never an assistant's, is a list of parts:
-`{"type": "image"}` and `{"type": "text", "text": text}`.
+`{"type": "image"}` and `{"type": "text", "text": text}`. In a chat with pictures, so is that of a
+user's turn of several texts.
 """
 
 

@@ -4,14 +4,15 @@ import numpy as np
 
 from jaxtrain.core.batch import PADDING, TextBatch
 from jaxtrain.core.pictures import Placed, with_pictures
-from jaxtrain.data.example_types import Conversation
 from jaxtrain.data.pictures.preprocessing import preprocess
+from jaxtrain.data.readers import ReadOptions
+from jaxtrain.data.readers.pictures import prompt_with_pictures
 from jaxtrain.data.tokenization.pictures import encode_pictured
 from jaxtrain.data.tokenization.tokenizer import load_tokenizer
 from tests.support import vlm
 
 SEEDS = ((1,), (), (0, 1, 2))
-"""The pictures of each chat."""
+"""The pictures of each chat. Two texts follow the last, and templates trim or pad each."""
 SEQ_LEN, PATCHES = 256, 128
 
 
@@ -32,19 +33,11 @@ def processor(folder):
     return WithoutVideo(pictures, tokenizer, chat_template=tokenizer.chat_template)
 
 
-def chat(pictures):
-    """As `vlm.chat`, with no two texts side by side, which jaxtrain would join."""
-    question, answer = vlm.chat(pictures)
-    if pictures:
-        del question["content"][-2]
-    return [question, answer]
-
-
 def their_inputs(folder):
     """Each chat, as the folder's processor gives it to the model."""
     made, found = processor(folder), []
     for seeds in SEEDS:
-        messages = chat(len(seeds))
+        messages = vlm.chat(len(seeds))
         pictures = map(vlm.picture, seeds)
         messages[0]["content"] = [
             part | {"image": next(pictures)} if part["type"] == "image" else part
@@ -63,13 +56,10 @@ def our_batch(config):
     segments = np.full((1, SEQ_LEN), PADDING, np.int32)
     for number, seeds in enumerate(SEEDS):
         pictures = [preprocess(vlm.picture(seed), form) for seed in seeds]
-        # As the readers give them, only a turn with pictures has parts.
-        messages = [
-            turn if turn["content"][1:] else turn | {"content": turn["content"][0]["text"]}
-            for turn in chat(len(seeds))
-        ]
+        shown = [*map(vlm.picture, seeds)]
+        chat = prompt_with_pictures(vlm.chat(len(seeds)), shown, ReadOptions(picture_refusal=None))
         grids = [each.grid for each in pictures]
-        ids, starts = encode_pictured(tokenizer, Conversation(messages), grids, is_prompt=False)
+        ids, starts = encode_pictured(tokenizer, chat, grids, is_prompt=False)
         if ids[-1] == tokenizer.eos_id:  # We add it where a template ends no turn, as LLaVA's.
             ids.pop()
         placed += [Placed(each, [at + start]) for each, start in zip(pictures, starts, strict=True)]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from jaxtrain.data.chat.reasoning import KEY, split_think
 from jaxtrain.data.chat.template import TemplateError
-from jaxtrain.data.example_types import PICTURE, Conversation, Message
+from jaxtrain.data.example_types import BREAK, PICTURE, Conversation, Message
 from jaxtrain.data.readers.metadata import is_metadata
 
 _PROBE = re.compile(r"Probe\d+x\d+x")
@@ -137,8 +137,8 @@ def _contains(text: str, value: str) -> bool:
     """Whether the value is there: as it is, as a JSON string, or with other white space."""
     if (value := value.strip()) in text:
         return True
-    if PICTURE in value:
-        return all(_contains(text, piece) for piece in value.split(PICTURE))
+    if PICTURE in value or BREAK in value:
+        return all(_contains(text, piece) for piece in value.replace(BREAK, PICTURE).split(PICTURE))
     spellings = (value, json.dumps(value, ensure_ascii=False)[1:-1], json.dumps(value)[1:-1])
     squeezed = "".join(text.split())
     return any("".join(spelling.split()) in squeezed for spelling in spellings)

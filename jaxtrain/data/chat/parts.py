@@ -1,14 +1,14 @@
 """Gives a chat template its messages' contents as lists of parts, where it needs them.
 
-Contents stay text up to the template, with one character for each picture. A preamble of Jinja
-makes the parts, so that it can follow those of `tools.py`, which rewrite text.
+Contents stay text up to the template, with one character for each picture and one between parts.
+A preamble of Jinja makes the parts, so that it can follow those of `tools.py`, which rewrite text.
 """
 
 import json
 import re
 
 from jaxtrain.data.chat.template import Template
-from jaxtrain.data.example_types import PICTURE, Conversation
+from jaxtrain.data.example_types import BREAK, PICTURE, Conversation
 
 _TEXT = r"""{# Makes each text a content part. #}
 {% set typed = namespace(messages=[]) %}
@@ -19,19 +19,20 @@ _TEXT = r"""{# Makes each text a content part. #}
 {% set messages = typed.messages %}
 """
 
-_PICTURES = r"""{# Makes content parts of each text that has a picture. #}
+_PICTURES = r"""{# Makes content parts of each text that has a picture or a break. #}
 {% set typed = namespace(messages=[], parts=[]) %}
 {% for m in messages %}
-  {% set texts = m.content.split("PICTURE") if m.content is string else [] %}
+  {% set whole = m.content if m.content is string else "" %}
+  {% set texts = whole.replace("PICTURE", "BREAKPICTUREBREAK").split("BREAK") %}
   {% set typed.parts = [] %}
-  {% for text in texts if texts[1:] %}
-    {% set own = [{"type": "text", "text": text}] if text else [] %}
-    {% set typed.parts = typed.parts + (own if loop.first else [{"type": "image"}] + own) %}
+  {% for text in texts if text and texts[1:] %}
+    {% set part = {"type": "image"} if text == "PICTURE" else {"type": "text", "text": text} %}
+    {% set typed.parts = typed.parts + [part] %}
   {% endfor %}
   {% set typed.messages = typed.messages + [dict(m, content=typed.parts) if typed.parts else m] %}
 {% endfor %}
 {% set messages = typed.messages %}
-""".replace("PICTURE", PICTURE)
+""".replace("PICTURE", PICTURE).replace("BREAK", BREAK)
 
 _JOINED = r"""{# Writes content parts as text, with a placeholder for each picture. #}
 {% set joined = namespace(messages=[], text="") %}

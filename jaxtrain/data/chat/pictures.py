@@ -7,13 +7,14 @@ from functools import cached_property, lru_cache
 from itertools import accumulate, count
 
 from jaxtrain.core.picture_format import PictureFormat
-from jaxtrain.data.chat.escaping import SpecialTokens
+from jaxtrain.data.chat.escaping import SEPARATOR, SpecialTokens
 from jaxtrain.data.chat.parts import joining_parts, shown, taking_pictures
 from jaxtrain.data.chat.renderer import Chat, ChatOptions
 from jaxtrain.data.chat.template import Rendering, Span, Template, TemplateError
-from jaxtrain.data.example_types import PICTURE, Conversation, Message
+from jaxtrain.data.example_types import BREAK, PICTURE, Conversation, Message
 
 _SHAPES_KEPT = 4096
+_END_OF_A_TEXT = re.compile(rf"(?<=[^\s{PICTURE}{BREAK}])(?=\s*{BREAK}(?!{PICTURE}))")
 
 _Shape = tuple[tuple[str, int], ...]
 """Each message's role, and its number of pictures."""
@@ -81,7 +82,8 @@ class PictureChat(Chat):
         adds_end: bool = True,
     ) -> tuple[Conversation, Rendering]:
         """As `Chat.write`. Refuses a rendering that lacks, repeats or reorders a picture."""
-        flat = conversation._replace(messages=[*map(_as_text, conversation.messages)])
+        between = "" if self.template is self._text_template else BREAK
+        flat = conversation._replace(messages=[_as_text(m, between) for m in conversation.messages])
         written, rendering = super().write(flat, note, is_prompt, adds_end)
         given, found = _count(flat.messages), rendering.text.count(self._token)
         if _count(written.messages) != given:
@@ -106,8 +108,15 @@ class PictureChat(Chat):
 
     def render(self, conversation: Conversation, is_prompt: bool = False) -> Rendering:
         escape = self.picture_tokens.escaped
+        # Nor can two texts spell a token together.
+        messages = [
+            m | {"content": _END_OF_A_TEXT.sub(SEPARATOR, m["content"])}
+            if BREAK in (m.get("content") or "")
+            else m
+            for m in conversation.messages
+        ]
         safe = conversation._replace(
-            messages=escape(conversation.messages),
+            messages=escape(messages),
             tools=escape(conversation.tools),
             template_args=escape(conversation.template_args),
         )
@@ -139,16 +148,16 @@ class PictureChat(Chat):
         return found == sorted(found)
 
 
-def _as_text(message: Message) -> Message:
+def _as_text(message: Message, between: str) -> Message:
     """The message with its parts joined, and `PICTURE` for each picture and nothing else."""
     if type(content := message["content"]) is list:
         texts = (PICTURE if p["type"] == "image" else _unmarked(p["text"]) for p in content)
-        return message | {"content": "".join(texts)}
-    return message | {"content": _unmarked(content)} if PICTURE in content else message
+        return message | {"content": between.join(texts)}
+    return message | {"content": _unmarked(content)}
 
 
 def _unmarked(text: str) -> str:
-    return text.replace(PICTURE, "\ufffd")
+    return text.replace(PICTURE, "\ufffd").replace(BREAK, "\ufffd")
 
 
 def _count(messages: list[Message]) -> int:

@@ -20,7 +20,7 @@ from jaxtrain.data.example_types import Conversation, Message
 from jaxtrain.data.tokenization.pictures import Pictured, expanded
 from jaxtrain.data.tokenization.tokenizer import Tokenizer
 
-_RESERVED = re.compile("[\ufdd0-\ufdd4\ud800-\udfff]")
+_RESERVED = re.compile("[\ufdd0-\ufdd5\ud800-\udfff]")
 """The characters that escape or hide tokens or mark pictures, and those that no tokenizer takes."""
 
 

@@ -15,8 +15,8 @@ from jaxtrain.data.readers.metadata import is_metadata
 from jaxtrain.data.readers.picture_parts import (
     PICTURE_KEYS,
     PICTURE_PARTS,
-    Illustrated,
     is_absent,
+    joined,
     listed_pictures,
     slot_of,
     slots_of,
@@ -235,8 +235,7 @@ def _text(content: object, ignored: Collection[str]) -> tuple[str, str]:
                     f"a part of its content has {key!r:.40}, which only a whole turn can have; "
                     "move it to the turn, or add it to data.ignore"
                 )
-    text = "".join(texts)
-    return Illustrated(text, slots) if slots else text, "\n\n".join(thoughts)
+    return joined(texts, slots), "\n\n".join(thoughts)
 
 
 def _function(value: object, name: str) -> Json:

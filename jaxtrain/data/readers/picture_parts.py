@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
-from jaxtrain.data.example_types import PICTURE
+from jaxtrain.data.example_types import BREAK, PICTURE
 from jaxtrain.data.pictures.reference import embedded
 from jaxtrain.data.readers import json_text
 from jaxtrain.data.readers.metadata import is_metadata
@@ -33,7 +33,13 @@ class Slot(NamedTuple):
     """Which of that list, if the part has an `index`."""
 
 
-class Illustrated(str):
+class Joined(str):
+    """The text of a content's parts. Only a chat with pictures takes it apart again."""
+
+    parts: Sequence[str] = ()
+
+
+class Illustrated(Joined):
     """A text with `PICTURE` at each of its slots. It is text to all that builds an example."""
 
     slots: Sequence[Slot]
@@ -46,12 +52,24 @@ class Illustrated(str):
         return made
 
 
+def joined(parts: list[str], slots: Sequence[Slot]) -> str:
+    """A content's texts, with `PICTURE` for each of the `slots`, as one."""
+    if not (slots or parts[1:]):
+        return "".join(parts)
+    text = Illustrated("".join(parts), slots) if slots else Joined("".join(parts))
+    text.parts = parts
+    return text
+
+
 def slots_of(text: str) -> Sequence[Slot]:
     return text.slots if isinstance(text, Illustrated) else ()
 
 
 def with_tags_as_slots(text: str, is_chat: bool) -> Illustrated:
+    """The text with `PICTURE` for each `<image>`, and with `BREAK` between its parts."""
     own = iter(Illustrated(text, slots_of(text)).slots)
+    if isinstance(text, Joined) and text.parts:
+        text = BREAK.join(filter(None, text.parts))
     pieces = (_TAG_IN_A_CHAT if is_chat else _TAG_IN_TEXT).split(text)
     slots = [next(own) if mark == PICTURE else Slot() for mark in pieces[1::2]]
     return Illustrated(PICTURE.join(pieces[::2]), slots)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
 from jaxtrain.data.example_types import (
+    BREAK,
     PICTURE,
     Completion,
     Conversation,
@@ -35,7 +36,7 @@ Side = TypeVar("Side", Completion, Conversation)
 Built = TypeVar("Built", bound=Completion | Conversation | Preference)
 
 _NAMED = 3
-_AT_PICTURES = re.compile(f"({PICTURE})")
+_BETWEEN_PARTS = re.compile(f"({PICTURE})|{BREAK}")
 
 
 class BadPicture(UserError):
@@ -118,10 +119,11 @@ def _placed(side: Side, values: list[object], origin: Origin) -> Side:
     pictures = _references([*chain(*(text.slots for text in marked.values()))], values, origin)
     if isinstance(side, Completion):
         return Completion(str(marked[0]), str(Illustrated(side.completion, ())), pictures)
-    messages = [
-        turn | {"content": as_parts(marked[at])} if at in marked and marked[at].slots else turn
-        for at, turn in enumerate(side.messages)
-    ]
+    # Gemma 3's template would lose all but the first text of a system message.
+    messages = [*side.messages]
+    for at, text in marked.items():
+        if text.slots or (BREAK in text and messages[at]["role"] == "user"):
+            messages[at] = messages[at] | {"content": as_parts(text)}
     return side._replace(messages=messages, pictures=pictures)
 
 
@@ -173,6 +175,6 @@ def as_parts(text: str) -> list[Json]:
     """A text with `PICTURE` in it as the content of a turn."""
     return [
         {"type": "image"} if piece == PICTURE else {"type": "text", "text": piece}
-        for piece in _AT_PICTURES.split(str(text))
+        for piece in _BETWEEN_PARTS.split(str(text))
         if piece
     ]

@@ -180,7 +180,7 @@ def test_replies_are_those_of_transformers(name, tmp_path):
     theirs = published.load(tmp_path, "AutoModelForImageTextToText")
     processor, chats = vlm_oracle.processor(tmp_path), []
     for seeds in vlm_oracle.SEEDS:
-        question, pictures = vlm_oracle.chat(len(seeds))[0], map(vlm.picture, seeds)
+        question, pictures = vlm.chat(len(seeds))[0], map(vlm.picture, seeds)
         for part in question["content"]:
             part |= {"image": next(pictures)} if part["type"] == "image" else {}
         chats.append([question])

@@ -7,6 +7,8 @@ from jaxtrain.core.errors import UserError
 from jaxtrain.core.picture_format import Grid
 from jaxtrain.data.config import DataConfig
 from jaxtrain.data.example_types import PICTURE, Conversation
+from jaxtrain.data.readers import ReadOptions
+from jaxtrain.data.readers.pictures import prompt_with_pictures
 from jaxtrain.data.tokenization.pictures import encode_pictured
 from jaxtrain.data.tokenization.tokenizer import load_tokenizer
 from jaxtrain.models.towers.config import TowerConfig
@@ -60,6 +62,23 @@ def test_each_picture_becomes_a_run_of_tokens_and_no_message_can_spell_one(name,
         assert tokenizer.decode(ids).count(spelt) == 2
         assert ids.count(token) == 2
         assert all(ids.count(marker) <= 1 for marker in range(vlm.IMAGE_TOKEN + 1, 269))
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "halves"),
+    [("gemma3", "ab<end>", "<end>"), ("llava", "a  b ", "<end >"), ("bytes", "a b<|", "<end>")],
+)
+def test_the_users_texts_stay_apart_beside_a_picture_and_spell_nothing(name, own, halves, tmp_path):
+    tokenizer, options = tokenizer_of(name, tmp_path), ReadOptions(picture_refusal=None)
+
+    def ids(*texts, images=(b"picture",)):
+        turns = [asking(*[IMAGE] * len(images), "q"), asking("r", role="assistant"), asking(*texts)]
+        return tokenizer.encode_chat(prompt_with_pictures(turns, images, options))
+
+    assert own in tokenizer.decode(ids("a ", "b"))
+    assert ids("a ", "b", images=()) == ids("a b", images=())
+    assert halves in tokenizer.decode(split := ids("<end", ">"))
+    assert split.count(tokenizer.added_id("<end>")) == ids("a").count(tokenizer.added_id("<end>"))
 
 
 def test_a_template_that_knows_only_parts_writes_a_chat_with_no_picture(tmp_path):
