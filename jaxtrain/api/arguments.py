@@ -15,6 +15,7 @@ from jaxtrain.core.errors import UserError
 from jaxtrain.core.user_code import describe
 from jaxtrain.data.given_records import Records
 from jaxtrain.data.hf_datasets import is_dataset, is_iterable, train_and_held_out
+from jaxtrain.data.hf_pictures import without_ignored
 from jaxtrain.data.streams.rows import stacked
 from jaxtrain.run.sources import is_text, is_text_row
 from jaxtrain.training.objectives.registry import compares_replies
@@ -88,7 +89,9 @@ def _as_source(config: Config, argument: str, given: Any) -> object:
     """Records for the tokenizer as `Records`, and a list of other rows as arrays."""
     if is_dataset(given):
         is_whole = not (is_iterable(given) or config.data.stream) and is_text(config, given)
-        return Records.of_dataset(argument, given) if is_whole else given
+        if not is_whole:
+            return given
+        return Records.of_dataset(argument, without_ignored(given, config.data.ignore))
     if hasattr(given, "to_dict") or isinstance(given, Iterator):
         fix = 'to_dict("records")' if hasattr(given, "to_dict") else "list()"
         raise UserError(f"{argument} is {describe(given)}; make it a list of dicts, with {fix}")

@@ -15,7 +15,7 @@ def scope_of(config: Config) -> Scope:
     """How the config's patterns are read. Its data must have been prepared."""
     if not (config.is_decoder and config.decoder.vision):
         return Scope.PLAIN
-    return Scope.TOWER if config.data.patches else Scope.IDLE_TOWER
+    return Scope.TOWER if config.data.trains_on_pictures else Scope.IDLE_TOWER
 
 
 def frozen_weights(config: Config, paths: Collection[str]) -> set[str]:

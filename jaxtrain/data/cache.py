@@ -9,10 +9,10 @@ import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 from filelock import FileLock
@@ -106,6 +106,21 @@ def cached_arrays(
         return {name: np.load(path / f"{name}.npy", mmap_mode="r") for name in names}
 
     return cached(kind, key, write, read, sources)
+
+
+def shared_by(launch: str, kind: str, key: object, compute: Callable[[], T]) -> T:
+    """What `compute` gives, as JSON, which the first process of a launch finds for the others."""
+    memo = _entry(kind, key)
+    with ExitStack() as stack:
+        with suppress(OSError, ValueError):  # The cache may be read-only.
+            stack.enter_context(_lock(memo))
+            name, found = json.loads(memo.read_bytes())
+            if name == launch:
+                return cast(T, found)
+        found = compute()
+        with suppress(OSError):
+            write_atomically(memo, json.dumps([launch, found]))
+        return found
 
 
 class FileSnapshot:

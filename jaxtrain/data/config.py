@@ -127,6 +127,8 @@ class DataConfig(Section):
     """The sequence length, up to 2^24. By default [the examples' own](data.md#sequence-length)."""
     patches: Annotated[int, Field(ge=0, le=2**24)] | None = None
     """The room for pictures' patches in a sequence. By default it follows from the examples."""
+    eval_only_pictures: bool = False
+    """Whether only held-out data has pictures, which freezes the tower. A run finds it out."""
     image_folder: Text | None = None
     """The folder that pictures' paths are relative to. By default that of the record's file."""
     image_urls: bool = False
@@ -206,6 +208,11 @@ class DataConfig(Section):
     def picture_format(self) -> PictureFormat | None:
         """Once the data is being prepared: how the model takes pictures, if it takes any."""
         return None if isinstance(self._pictures, str) else self._pictures
+
+    @property
+    def trains_on_pictures(self) -> bool:
+        """Once the data has been prepared: whether a training example has a picture."""
+        return bool(self.patches) and not self.eval_only_pictures
 
     def with_pictures(self, form: PictureFormat | str) -> Self:
         """The section for a model that takes pictures in this format, or none for this reason."""

@@ -87,6 +87,10 @@ class Corpus:
         return shuffled(sequences, self.shares, 0, count, room)(np.arange(count))
 
     @property
+    def trains_on_pictures(self) -> bool:
+        return any(part.patches for source in self.sources for part in source.examples)
+
+    @property
     def _room(self) -> Room | None:
         patches, form = self.config.patches, self.config.picture_format
         return Room(patches, form) if patches and form else None

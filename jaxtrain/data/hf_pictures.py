@@ -1,8 +1,10 @@
 """Has a data set of the `datasets` library give its pictures as it stores them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from copy import deepcopy
 from typing import Any
+
+from jaxtrain.data.readers.keys import normalized
 
 
 def undecoded(dataset: Any) -> Any:
@@ -20,6 +22,16 @@ def undecoded(dataset: Any) -> Any:
     view = dataset.with_format(None, form["columns"], form["output_all_columns"])
     _switched_off(view.info.features)
     return view
+
+
+def without_ignored(dataset: Any, ignore: Collection[str]) -> Any:
+    """A data set less its ignored columns of pictures, which would be copied for nothing."""
+    features, ignored = getattr(dataset, "features", None) or {}, {*map(normalized, ignore)}
+    unread = [k for k, own in features.items() if normalized(k) in ignored and [*_images(own)]]
+    if not unread or getattr(dataset, "format", {}).get("type") == "custom":  # It may read them.
+        return dataset
+    # An `IterableDataset` would decode them first, and may be a stream whose state is recorded.
+    return dataset.remove_columns(unread) if hasattr(dataset, "format") else dataset
 
 
 def _switched_off(features: Any) -> Any:

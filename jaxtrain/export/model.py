@@ -39,7 +39,7 @@ def export_model(saved: SavedModel, out: str, dtype: str | None) -> str:
         wrapper = settle_processor(source, folder)
         shards = _shards([*(as_stored or source.tensors), *others])
         # A tower that no picture has reached is not widened along with the text model.
-        idle_dtype = None if dtype or saved.config.data.patches else carried["dtype"]
+        idle_dtype = None if dtype or saved.config.data.trains_on_pictures else carried["dtype"]
         if quantisation:
             dtype = unquantised_dtype(as_stored)
         if not dtype:

@@ -1,12 +1,19 @@
-"""Settles the token that stands for a picture, and tells the data how the model takes one."""
+"""Tells the data how the model takes a picture, and the config whether the data has any."""
+
+import logging
 
 from jaxtrain.config import Config
 from jaxtrain.config.schema import amend
+from jaxtrain.core.errors import UserError
 from jaxtrain.core.types import Json
+from jaxtrain.data.config import DataConfig
+from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.readers.options import NO_TOWER
 from jaxtrain.data.tokenization.tokenizer import load_tokenizer
 from jaxtrain.models.pretrained import why_no_pictures
 from jaxtrain.models.towers.config import TowerConfig
+
+log = logging.getLogger(__name__)
 
 _TOKEN = "<image>"
 _QWEN = {"before": "<|vision_start|>", "token": "<|image_pad|>", "after": "<|vision_end|>"}
@@ -43,3 +50,29 @@ def _qwen_tokens(config: Config, vision: TowerConfig) -> Json:
     ids = {*map(added_id := load_tokenizer(config.data).added_id, _QWEN.values())}
     own = {"token": added_id(_QWEN["token"]), "placeholder": "".join(_QWEN.values())}
     return {} if None in ids else _QWEN | own
+
+
+def with_found_pictures(config: Config, corpus: Corpus, asked: DataConfig) -> Config:
+    """The config with `data.eval_only_pictures`. Refuses keys for pictures that no record has."""
+    is_eval_only = bool(config.data.patches) and not corpus.trains_on_pictures
+    if asked.eval_only_pictures and not is_eval_only:
+        raise UserError("data.eval_only_pictures is not so of this data; leave it out")
+    if is_eval_only:
+        log.info("Only the held-out data has pictures, so the tower and the projector are frozen")
+        return amend(config, data={"eval_only_pictures": True})
+    if config.data.patches:
+        return config
+    refusal = corpus.config.read_options().picture_refusal
+    reading = () if config.sample and config.sample.images else ("image_folder", "image_urls")
+    if key := "patches" if asked.patches else asked.first_set(*reading):
+        cause = refusal or (
+            'no record has one; list them under "images", or name their key in data.columns.images'
+            + (", and see that data.ignore does not have it" if asked.ignore else "")
+        )
+        default = "false" if key == "image_urls" else "null"
+        raise UserError(
+            f"data.{key} is for pictures, and {cause}. For text alone, set data.{key}={default}"
+        )
+    if not refusal:
+        log.info("The data has no picture, so the tower and the projector are frozen, and not run")
+    return config

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeGuard
+from uuid import uuid4
 
 import jax
 from jax.sharding import Sharding
@@ -16,12 +17,12 @@ from jaxtrain.core.batch import Batch
 from jaxtrain.core.errors import UserError
 from jaxtrain.core.hub import Repository
 from jaxtrain.core.types import Json
-from jaxtrain.data.config import TOKENIZER_KEYS
+from jaxtrain.data.config import TOKENIZER_KEYS, DataConfig
 from jaxtrain.data.corpus import Corpus
 from jaxtrain.data.failures import explain_failures
 from jaxtrain.data.given_records import Records
 from jaxtrain.data.hf_datasets import first_row, is_dataset, is_iterable
-from jaxtrain.data.hf_pictures import undecoded
+from jaxtrain.data.hf_pictures import undecoded, without_ignored
 from jaxtrain.data.prompts.corpus import PromptCorpus
 from jaxtrain.data.resuming import (
     Given,
@@ -32,6 +33,7 @@ from jaxtrain.data.resuming import (
     prepare_resumed,
     prepare_text,
 )
+from jaxtrain.data.store.verifying import looking_once
 from jaxtrain.data.streams.rows import RowStream, read_rows, stacked
 from jaxtrain.data.streams.stream import CheckedStream, Stream, StreamedDataset
 from jaxtrain.data.streams.text import StreamedCorpus
@@ -39,7 +41,7 @@ from jaxtrain.data.user_source import Dataset
 from jaxtrain.models.peft.sections import tokenizer_of
 from jaxtrain.models.vision.base import VisionConfig
 from jaxtrain.parallel.hosts import from_primary, together
-from jaxtrain.run.picture_token import with_picture_token
+from jaxtrain.run.picture_token import with_found_pictures, with_picture_token
 from jaxtrain.run.prompt_data import fit_prompts, read_prompts, sampled_tokens
 from jaxtrain.run.vocab_checks import (
     check_positions,
@@ -73,8 +75,7 @@ def prepare_data(
     """
     train, held_out = _own_data(config, train, held_out)
     train = _checked(train, lambda describe: describe())
-    config, corpus = _prepare(config, train, held_out, record or {}, origin or {})
-    return fit_prompts(config, corpus) if isinstance(corpus, PromptCorpus) else (config, corpus)
+    return _fitted(*_prepare(config, train, held_out, record or {}, origin or {}), config.data)
 
 
 def open_data(
@@ -83,9 +84,20 @@ def open_data(
     """As `prepare_data`, on all processes, of which only the primary touches a user's stream."""
     train, held_out = together(partial(_own_data, config, train, held_out))
     train = _checked(train, from_primary)
-    config, corpus = together(partial(_prepare, config, train, held_out, record, origin))
-    config = with_sampled_prefixes(config, corpus)
-    return fit_prompts(config, corpus) if isinstance(corpus, PromptCorpus) else (config, corpus)
+    is_shared = config.is_decoder and config.decoder.vision and jax.process_count() > 1
+    with looking_once(from_primary(lambda: uuid4().hex) if is_shared else None):
+        fitted, corpus = together(partial(_prepare, config, train, held_out, record, origin))
+    return _fitted(with_sampled_prefixes(fitted, corpus), corpus, config.data)
+
+
+def _fitted(
+    config: Config, corpus: Corpus | Dataset, asked: DataConfig
+) -> tuple[Config, Corpus | Dataset]:
+    if isinstance(corpus, PromptCorpus):
+        config, corpus = fit_prompts(config, corpus)
+    return (
+        with_found_pictures(config, corpus, asked) if isinstance(corpus, Corpus) else config
+    ), corpus
 
 
 def is_text(config: Config, source: object) -> bool:
@@ -173,7 +185,10 @@ def _prepare_records(
         if data.eval_fraction:
             raise UserError("there is held-out data already; set data.eval_fraction=null")
         names["eval"], given[_HELD_OUT] = _HELD_OUT, held_out
-    given = {name: x.path if isinstance(x, Records) else x for name, x in given.items()}
+    given = {
+        name: x.path if isinstance(x, Records) else without_ignored(x, data.ignore)
+        for name, x in given.items()
+    }
     config, corpus = _prepare_text(amend(config, data=names), record, origin, given)
     return amend(config, data={key: getattr(data, key) for key in names}), corpus
 

@@ -55,7 +55,7 @@ def check_new_parts(config: Config, origin: Record) -> None:
     vision = config.decoder.vision
     if not ((config.pretrained or (vision and vision.pretrained)) and (parts := new_parts(config))):
         return
-    if not config.data.patches:
+    if not config.data.trains_on_pictures:
         raise UserError(
             "model.vision adds a new projector, and the data has no picture to train it on; check "
             "data.train, or set model.vision=null"

@@ -16,6 +16,7 @@ from jaxtrain.data.discovery.split_names import splits_of
 from jaxtrain.data.pictures.reference import begins_as_a_picture
 from jaxtrain.data.readers.formats import READABLE, format_of, has_data_suffix, is_named_as_data
 from jaxtrain.data.readers.megatron import is_megatron, underlying_files
+from jaxtrain.data.readers.metadata import PICTURE_SUFFIX
 
 # Prose that describes a data set when it lies beside records, and may be the data when it does not.
 _DOCS = re.compile(
@@ -34,9 +35,6 @@ _NOT_DATA = re.compile(
     r"|.*\.(svg|ico|wav|mp[34]|flac|ogg|mov|webm|ttf|woff2?"
     r"|safetensors|gguf|jinja|pyc|crc|md5|sha\d+|lock|dvc|cff|bib|ya?ml|toml|cfg|ini)",
     re.I,
-)
-_PICTURES = re.compile(
-    r".*\.(a?png|jpe?g|jpe|jfif|mpo|gif|webp|bmp|tiff?|avif|hei[cf]|jp2|j2k|jxl|p[bgpn]m)", re.I
 )
 # Beside records these made the data. Beside plain text they may be the data, if they are large.
 _SCRIPT_SUFFIXES = (".py", ".sh", ".ipynb", ".log")
@@ -162,7 +160,7 @@ def _data_in(name: str, key: str, on_error: str, notes: list[str]) -> list[Path]
     """The data among a folder's or a glob's files. All others are refused, or added to `notes`."""
     found = walk(name, key)
     stale = _stale_shards(key, list(found))
-    others = [path for path in found if path not in stale and not _PICTURES.fullmatch(path.name)]
+    others = [path for path in found if path not in stale and not PICTURE_SUFFIX.search(path.name)]
     filled = [path for path in others if not is_blank_or_metadata(path)]
     # A file that the glob itself matched was asked for, whatever its suffix.
     known = dict.fromkeys(path for path in filled if found[path] or has_data_suffix(path))

@@ -31,4 +31,6 @@ class Room(NamedTuple):
             grids = (table.grid(number) for table, number in wanted)
             read = iter([Picture(np.empty((g.patches, 0), np.uint8), g) for g in grids])
         placed = [[Placed(next(read), each.starts) for each in row] for row in rows]
+        # Text and token ids with no picture may have the token too, and no model is to write it.
+        batch = batch._replace(weights=batch.weights * (batch.targets != self.form.token))
         return with_pictures(batch, placed, self.patches, self.form)

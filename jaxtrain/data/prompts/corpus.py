@@ -62,6 +62,10 @@ class PromptCorpus(Corpus):
     def has_pictures(self) -> bool:
         return any(each.patches.any() for each in self._sets)
 
+    @property
+    def trains_on_pictures(self) -> bool:
+        return any(each.patches.any() for each in self.prompts)
+
     @cached_property
     def columns(self) -> list[str]:
         """The names of every problem's columns."""

@@ -72,7 +72,7 @@ def _parquet(path: Path, keys: KeyMatcher) -> Iterator[tuple[list[str], "RecordB
         )
         names = file.schema_arrow.names
         keys.check_header(names, str(path))
-        columns = list(filter(keys.may_matter, names))
+        columns = list(filter(keys.is_looked_at, names))
         for batch in file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
             yield names, batch
 
@@ -93,7 +93,7 @@ def _arrow(path: Path, keys: KeyMatcher) -> Iterator[tuple[list[str], "RecordBat
         names = file.schema.names
         keys.check_header(names, str(path))
         for batch in batches:
-            batch = batch.select(list(filter(keys.may_matter, names)))
+            batch = batch.select(list(filter(keys.is_looked_at, names)))
             for start in range(0, len(batch), _BATCH_ROWS):
                 yield names, batch.slice(start, _BATCH_ROWS)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxtrain.core.errors import UserError, suggest
 from jaxtrain.data.readers.messages import REASONING
-from jaxtrain.data.readers.metadata import names_metadata
+from jaxtrain.data.readers.metadata import may_name_pictures, names_metadata
 from jaxtrain.data.readers.options import ReadOptions
 from jaxtrain.data.readers.picture_parts import PICTURE_KEYS
 from jaxtrain.data.readers.schemas import SCHEMAS
@@ -78,6 +78,11 @@ class KeyMatcher:
         is_passed_over = self.is_ignored(key) or names_metadata(key) or normalized(key) == "name"
         return self.is_known(key) or not is_passed_over or normalized(key) in self._picture_keys
 
+    def is_looked_at(self, key: str) -> bool:
+        """Whether a record's value matters, or may be a picture that would be passed over."""
+        takes_pictures = self.options.picture_refusal is None and not self.is_ignored(key)
+        return self.may_matter(key) or (takes_pictures and may_name_pictures(key))
+
     def check_header(self, names: list[str], where: str) -> None:
         for name in filter(self.may_matter, names):
             if names.count(name) > 1:
@@ -90,7 +95,7 @@ class KeyMatcher:
                 found.by_name[name] = [named] if named in alike else alike
                 self.unseen.pop(name, None)
         for key in keys:
-            if normalized(key) not in self._named and self.may_matter(key):
+            if normalized(key) not in self._named and self.is_looked_at(key):
                 standard = "images" if normalized(key) in self._picture_keys else standard_name(key)
                 if standard is None or standard in self.columns:
                     found.unknown.append(key)

@@ -48,6 +48,10 @@ _PROSE = re.compile(
     r"|[\u0e00-\u0eff\u3040-\u9fff]{6}"
 )
 _PICTURE_NAME = re.compile(r"(image|img|picture|pic|photo)s?_?(\d+|(path|url|file|base64|byte)s?)?")
+_PATH_NAME = re.compile(r"(\w+_)?(file|file_?name|(file)?path)s?")
+PICTURE_SUFFIX = re.compile(
+    r"\.(a?png|jpe?g|jpe|jfif|mpo|gif|webp|bmp|tiff?|avif|hei[cf]|jp2|j2k|jxl|p[bgpn]m)\Z", re.I
+)
 _ABOUT_A_PICTURE = re.compile(
     r"(image|img)s?_(id|index|name|path|url|file|filename|source|width|height|size|count|hash)s?"
 )
@@ -80,14 +84,20 @@ def may_be_pictures(key: str, value: object) -> bool:
         return bool(value) and value.keys() <= {"bytes", "path"}
     if not isinstance(value, str):
         return isinstance(value, bytes)
-    return value.startswith(("data:image/", "data:;")) or bool(
-        _PICTURE_NAME.fullmatch(_snake_case(key))
-    )
+    if value.startswith(("data:image/", "data:;")) or PICTURE_SUFFIX.search(value[-6:]):
+        return True
+    return bool(value and _PICTURE_NAME.fullmatch(_snake_case(key)))
+
+
+@lru_cache(1024)
+def may_name_pictures(key: str) -> bool:
+    """Whether a key may be that of pictures, though it is named as metadata: `file_name`, say."""
+    return any(name.fullmatch(_snake_case(key)) for name in (_PATH_NAME, _PICTURE_NAME))
 
 
 def describes_a_picture(key: str) -> bool:
     """Whether a key is metadata in a record that has its pictures under another."""
-    return bool(_ABOUT_A_PICTURE.fullmatch(_snake_case(key)))
+    return names_metadata(key) or bool(_ABOUT_A_PICTURE.fullmatch(_snake_case(key)))
 
 
 @lru_cache(1024)

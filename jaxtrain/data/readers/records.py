@@ -100,7 +100,11 @@ class RecordParser:
     def _parse(self, record: Json, where: str = "", path: Path | None = None) -> ParsedRecord:
         by_name, unknown = self.keys.match(tuple(record))
         if unknown:
-            unknown = [key for key in unknown if not is_metadata(key, record[key])]
+            unknown = [
+                key
+                for key in unknown
+                if not is_metadata(key, record[key]) or self._may_be_pictures(key, record[key])
+            ]
         # A corpus has billions of records with only a text or a chat, so they take fast paths.
         if len(by_name) == 1 and not unknown:
             ((name, (key, *more)),) = by_name.items()
@@ -169,13 +173,15 @@ class RecordParser:
 
     def _may_skip(self, key: str, value: object, schema: Schema, has_pictures: bool) -> bool:
         """Whether an unread key is only counted. All are, beside a named `text` column."""
-        if (schema is TEXT and self._is_named(schema)) or (
-            has_pictures and describes_a_picture(key)
-        ):
+        if has_pictures and describes_a_picture(key) and key not in RESIZING_KEYS:
             return True
-        if not self._refusal and may_be_pictures(key, value):
+        if self._may_be_pictures(key, value):
             return False
-        return standard_name(key) is None and looks_like_metadata(key, value)
+        is_beside_text = schema is TEXT and self._is_named(schema)
+        return is_beside_text or (standard_name(key) is None and looks_like_metadata(key, value))
+
+    def _may_be_pictures(self, key: str, value: object) -> bool:
+        return not self._refusal and may_be_pictures(key, value)
 
     def _schema(self, values: Json) -> Schema:
         fits = [

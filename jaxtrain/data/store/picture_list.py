@@ -139,8 +139,9 @@ def cached_by_pictures(
     Which it is shows only once it is written. It then moves, and leaves a mark under `key`.
     """
 
-    # A model that takes no picture may have skipped them all, and left what looks like text.
-    key = [*key, "pictures"] if options.on_error == "skip" and not options.picture_refusal else key
+    # A model that takes no picture may have passed over them all, and left what looks like text.
+    may_pass_over = options.on_error == "skip" or "text" in (options.columns or ())
+    key = [*key, "pictures"] if may_pass_over and not options.picture_refusal else key
 
     def write_first(folder: Path) -> None:
         def move(to: Path) -> None:

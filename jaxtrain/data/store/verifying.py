@@ -9,8 +9,9 @@ import json
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -20,7 +21,7 @@ import numpy as np
 import xxhash
 
 from jaxtrain.core.errors import UserError
-from jaxtrain.data.cache import cached
+from jaxtrain.data.cache import cached, shared_by
 from jaxtrain.data.pictures.reference import PictureRef
 from jaxtrain.data.readers import ReadOptions
 from jaxtrain.data.store.picture_list import PATH, URL, PictureList
@@ -32,6 +33,8 @@ BLOCK_PICTURES = 2**14
 _TASK_PICTURES, _MOST_THREADS, _REPORT_SECONDS = 16, 32, 10
 _FACTS = np.dtype([("size", "<i4", 2), ("hash", "<u8"), ("fetched", "<i8", 2)])
 """The height and the width, or zeros if it is broken; and where a fetched one's bytes are."""
+
+_launches: list[str | None] = [None]
 
 
 class Block(NamedTuple):
@@ -61,13 +64,28 @@ def content_hash(content: bytes) -> int:
     return xxhash.xxh3_64_intdigest(content)
 
 
+@contextmanager
+def looking_once(launch: str | None) -> Iterator[None]:
+    """Within this, of the processes that give one name and share a cache, one looks at files."""
+    _launches.append(launch)
+    try:
+        yield
+    finally:
+        _launches.pop()
+
+
 def verified(pictures: PictureList, options: ReadOptions, sources: Sequence[Path]) -> list[Block]:
     """The blocks of all the pictures. A broken one is an error unless it may be skipped."""
     numbers = range(len(pictures))
     spans = [numbers[start : start + BLOCK_PICTURES] for start in numbers[::BLOCK_PICTURES]]
-    # On a network file system, each look at a file is a wait.
-    with ThreadPoolExecutor(decoding_threads()) as pool:
-        stamps = [*pool.map(partial(_stamp, pictures), spans)]
+
+    def look() -> list[str]:
+        # On a network file system, each look at a file is a wait.
+        with ThreadPoolExecutor(decoding_threads()) as pool:
+            return [*pool.map(partial(_stamp, pictures), spans)]
+
+    launch = _launches[-1]
+    stamps = shared_by(launch, "stamps", [*map(str, sources)], look) if launch else look()
     blocks, reported_at = [], time.monotonic()
     for span, stamp in zip(spans, stamps, strict=True):
         key = [stamp, options.image_pixel_limit, options.image_urls, options.on_error]

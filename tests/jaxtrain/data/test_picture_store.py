@@ -20,6 +20,7 @@ from jaxtrain.data.packing.two_sizes import pack_two_sizes
 from jaxtrain.data.pictures import decoding
 from jaxtrain.data.pictures.preprocessing import preprocess
 from jaxtrain.data.resuming import prepare_text
+from jaxtrain.data.store import verifying
 from jaxtrain.data.tokenization.pictures import encode_pictured
 from tests.support import vlm
 from tests.support.picture_data import picture_config
@@ -207,6 +208,28 @@ def test_text_is_as_it_is_without_a_tower_and_mixes_with_pictures(corpus, tmp_pa
     both = write(tmp_path / "both.jsonl", [shows(), shows(0)])
     prepare(plain.model_copy(update={"train": str(both), "on_error": "skip"}), "sft")
     assert corpus(both, on_error="skip").sources[0].parts[0].examples == 2
+
+
+@pytest.mark.parametrize("key", ["file_name", "screenshot", "photo_url"])
+def test_pictures_under_another_key_are_not_passed_over(corpus, key, tmp_path):
+    path = write(tmp_path / "captions.jsonl", [{key: "0.png", "caption": "A cat.", "path": "a.py"}])
+    named = {"columns": {"text": "caption"}}
+    plain = DataConfig(tokenizer=picture_config(tmp_path).tokenizer, train=str(path), **named)
+    prepare(plain.model_copy(update={"eval_fraction": 0, "seq_len": 2}), "lm")
+    with pytest.raises(UserError, match=f"line 1: '{key}' would not be read.*images: {key}"):
+        corpus(path, "lm", **named)
+    assert corpus(path, "lm", columns={"text": "caption", "images": key}).trains_on_pictures
+
+
+def test_the_files_are_looked_at_once_in_each_launch(corpus, tmp_path, monkeypatch):
+    path, looks, stamp = write(tmp_path / "chats.jsonl", [shows(0)]), [], verifying._stamp
+    monkeypatch.setattr(verifying, "_stamp", lambda *a: looks.append(a) or stamp(*a))
+    with verifying.looking_once("first"):
+        assert corpus(path).digest == (before := corpus(path).digest)
+    assert len(looks) == 1
+    vlm.picture(9).save(tmp_path / "0.png")
+    with verifying.looking_once("second"):
+        assert corpus(path).digest != before
 
 
 def test_records_are_told_apart_and_held_out_by_their_pictures(corpus, tmp_path):

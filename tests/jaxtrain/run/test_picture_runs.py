@@ -1,11 +1,15 @@
 """Whole runs on records with pictures."""
 
+import json
+import shutil
+
 import jax
 import numpy as np
 import pytest
 
 from jaxtrain.config import auto
 from jaxtrain.config.schema import amend
+from jaxtrain.config.trained import frozen_weights
 from jaxtrain.core.errors import UserError
 from jaxtrain.data.given_records import Records
 from jaxtrain.data.sampler import in_order
@@ -68,6 +72,54 @@ def test_a_new_qwen_tower_takes_the_tokens_that_qwens_tokenizer_has(template, tm
     data = with_picture_token(tiny.config(vlm.section(), f"data.tokenizer={tmp_path}")).data
     ids = load_tokenizer(data).encode_chat(vlm.chat(1)[:1])
     assert not data.new_tokens and [i for i in ids if i >= vlm.IMAGE_TOKEN] == [267, 265, 268]
+
+
+def prepared(*settings, given=()):
+    tower = vlm.section(), "model.vocab_size=null", "data.seq_len=null", "train.objective=sft"
+    return prepare_data(tiny.config(*tower, *settings), *given)
+
+
+def test_a_tower_that_only_held_out_pictures_reach_is_frozen(tmp_path):
+    text, shown = vlm.write_chats(tmp_path / "a", (0, 0)), vlm.write_chats(tmp_path, (1, 2))
+    paths = {"embedding", "tower.positions", "projector.up.kernel"}
+    config, _ = prepared(f"data.train={text}", f"data.eval={shown}")
+    assert config.data.patches
+    assert frozen_weights(config, paths) == paths - {"embedding"}
+    assert not frozen_weights(prepared(f"data.train={shown}", f"data.eval={text}")[0], paths)
+
+
+@pytest.mark.parametrize("key", ["patches=128", "image_folder=.", "image_urls=true"])
+def test_keys_for_pictures_are_refused_if_none_is_found(key, tmp_path):
+    text = vlm.write_chats(tmp_path, (0, 0))
+    with pytest.raises(UserError, match=f"data.{key[:7]}.* is for pictures, and no record has"):
+        prepared(f"data.train={text}", f"data.{key}")
+    with pytest.raises(UserError, match="is for pictures, and the model has no vision tower"):
+        prepared(f"data.train={text}", f"data.{key}", "model.vision=null")
+
+
+def test_a_runs_copy_of_records_has_their_pictures_and_the_token_is_no_target(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    records = [*map(json.loads, vlm.write_chats(tmp_path, (1,)).read_text().splitlines())]
+    given = Records.of_list("data", [*records, {"messages": vlm.chat(0, answer="a<image>b")}])
+    config, corpus = prepared(given=[given])
+    batch = corpus.train(np.arange(len(corpus.train)))
+    assert sorted(batch.targets[batch.weights > 0]) == [*b"1ab", 255, 255]
+    assert (batch.targets == config.model.vision.token).sum() == 6 + 1
+    (copy := tmp_path / f"run/records/train-{given.digest}.jsonl").parent.mkdir(parents=True)
+    assert prepared(f"data.train={shutil.copy(given.path, copy)}")[1].digest == corpus.digest
+
+
+@pytest.mark.slow
+def test_a_data_sets_ignored_pictures_change_nothing(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    text = datasets.Dataset.from_list([{"prompt": "a", "completion": "b"}] * 2)
+    shown = text.add_column("image", [{"bytes": b"broken", "path": None}] * 2)
+    shown = shown.cast_column("image", datasets.Image())
+    plain, ignoring = (prepared("data.ignore=[image]", given=[x])[1] for x in (text, shown))
+    assert ignoring.digest == plain.digest
+    assert ignoring.sources[0].parts[0].store.path == plain.sources[0].parts[0].store.path
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
