@@ -85,7 +85,9 @@ def _opened(ref: PictureRef, options: PictureOptions) -> Iterator[Any]:
         except Image.DecompressionBombError as error:
             raise ref.error(f"is too large for Pillow ({error}); shrink it") from None
         except Exception as error:  # Pillow's decoders raise many kinds.
-            raise ref.error(f"cannot be decoded ({error}); replace it, or remove it") from None
+            # Some quote the file, which may be anything that a record's path leads to.
+            cause = "" if re.search(r"""\bb['"]""", str(error)) else f" ({error})"
+            raise ref.error(f"cannot be decoded{cause}; replace it, or remove it") from None
 
 
 def _identified(file: BinaryIO, ref: PictureRef) -> ImageFile.ImageFile:

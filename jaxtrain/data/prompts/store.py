@@ -73,7 +73,7 @@ class PromptStore:
         """Has what the pictures' files now hold count in the prompts' lengths, keys and digest."""
         self.pictures = PromptPictures(table)
         self.digest = hash_of([self.digest, table.digest, table.form])
-        self.keys, self.notes = self.keys ^ self.pictures.keys, self.notes | table.notes
+        self.keys, self.notes = self.keys ^ self.pictures.keys, self.notes | table.notes()
         sums, is_grouped = picture_groups(table)
         self.groups = np.where(is_grouped, sums.astype(np.int64) << 31, self.keys)  # Of 63 bits.
 

@@ -43,13 +43,13 @@ class PictureTable(PictureList):
         self.digest: str = arrays["digest"].tobytes().hex()
         """A hash of what each entry shows, wherever the files are."""
 
-    @property
-    def notes(self) -> dict[str, tuple[int, list[str]]]:
-        """The count of `broken`, with the first errors, as a store's notes have them."""
+    def notes(self, sides: int = 1) -> dict[str, tuple[int, list[str]]]:
+        """The count of broken examples of so many entries, with the first errors."""
         if not len(self.broken):
             return {}
         first = np.flatnonzero(self.grids[:, 0] == 0)[:LOCATIONS_KEPT]
-        return {_SKIPPED: (len(self.broken), [self._fault(number) for number in first.tolist()])}
+        count = len(np.unique(self.broken // sides))
+        return {_SKIPPED: (count, [self._fault(number) for number in first.tolist()])}
 
     def grid(self, number: int) -> Grid:
         return Grid(*self.grids[number].tolist())

@@ -195,7 +195,7 @@ def build_store(
         return store
     table = PictureTable(folder, files, options, form)
     parts = [part.with_pictures(table) for part in store.parts]
-    return replace(store, parts=parts, notes=store.notes | table.notes)
+    return replace(store, parts=parts, notes=store.notes | table.notes(reading.sides))
 
 
 def _megatron_store(file: Path) -> Store:

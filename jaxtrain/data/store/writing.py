@@ -17,9 +17,7 @@ from numpy.typing import ArrayLike
 from jaxtrain.core.types import Json
 from jaxtrain.data.cache import FORMAT, hash_of
 from jaxtrain.data.example_types import IGNORE_INDEX
-from jaxtrain.data.store.picture_list import (
-    PictureWriter,
-)
+from jaxtrain.data.store.picture_list import PictureWriter
 from jaxtrain.data.tokenization.encoder import TokenBlock
 
 log = logging.getLogger(__name__)

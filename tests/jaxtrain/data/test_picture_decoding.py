@@ -111,6 +111,26 @@ def test_what_is_transparent_is_white_whatever_colour_it_hides(hidden):
     assert (shown(plain("RGBA", (*hidden, 51))) == np.array(hidden) // 5 + 204).all()
 
 
+def profile(kind, tags):
+    """An ICC profile of version 2. `kind` is its class, its colours and those that it gives."""
+    white = struct.pack(">3i", 63190, 65536, 54061)
+    tags = tags | {b"wtpt": b"XYZ \0\0\0\0" + white}
+    table, at = struct.pack(">I", len(tags)), 132 + 12 * len(tags)
+    for name, content in tags.items():
+        table, at = table + name + struct.pack(">II", at, len(content)), at + len(content)
+    return struct.pack(">I4xI12s12x32s60s", at, 0x02100000, kind, b"acsp", white) + b"".join(
+        [table, *tags.values()]
+    )
+
+
+LINEAR_GREY = profile(b"mntrGRAYXYZ ", {b"kTRC": struct.pack(">4s4xIH2x", b"curv", 1, 256)})
+# Full cyan has a lightness of 60.8, which is 147 in sRGB. Full black has 0.
+CORNERS = b"".join(bytes([light, 128, 128, 0, 128, 128]) * 4 for light in (255, 155))
+TABLE = struct.pack(">4s4x3Bx9i", b"mft1", 4, 3, 2, *(65536 * np.eye(3, dtype=int)).flat)
+RAMP = bytes(range(256))
+CYAN_IS_GREY = profile(b"prtrCMYKLab ", {b"A2B0": TABLE + RAMP * 4 + CORNERS + RAMP * 3})
+
+
 def test_every_mode_and_profile_gives_the_colour_that_a_viewer_shows(tmp_path):
     red, blue = (Image.new("RGB", (8, 8), name) for name in ("red", "blue"))
     (misnamed := tmp_path / "a.jpg").write_bytes(saved(red))
@@ -125,6 +145,8 @@ def test_every_mode_and_profile_gives_the_colour_that_a_viewer_shows(tmp_path):
         (plain("RGBA", (255, 0, 0, 51), icc_profile=RED_IS_GREEN), (204, 255, 204)),
         (plain("RGB", "red", icc_profile=RED_IS_GREEN[:200]), (255, 0, 0)),
         (plain("L", 70, icc_profile=RED_IS_GREEN), 70),
+        (plain("L", 128, icc_profile=LINEAR_GREY), 188),
+        (plain("CMYK", (255, 0, 0, 0), "JPEG", icc_profile=CYAN_IS_GREY), 147),
         *(
             (saved(red, kind, save_all=True, append_images=[blue], lossless=True), (255, 0, 0))
             for kind in ("GIF", "PNG", "WEBP", "TIFF", "MPO")
@@ -159,6 +181,7 @@ def test_a_truncated_file_is_an_error(kind, is_padded, monkeypatch):
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "is PDF or PostScript"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"words", "is not JPEG, PNG"),
+        *((start + b" of a private text", "cannot be decoded; ") for start in (b"P1", b"P1 2 2")),
         (plain("I", 70_000, "TIFF"), "which is white is not known"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

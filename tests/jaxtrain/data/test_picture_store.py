@@ -134,7 +134,9 @@ def test_no_limit_cuts_through_a_picture(corpus, tmp_path):
 def test_a_pairs_sides_share_the_prompts_pictures(corpus, objective, tmp_path):
     replies = {key: [{"role": "assistant", "content": key}] for key in ("chosen", "rejected")}
     pair = {"prompt": vlm.chat(2)[:1], "images": ["0.png", "1.png"]} | replies
-    made = corpus(write(tmp_path / "pairs.jsonl", [pair]), objective, seq_len=256)
+    path = write(tmp_path / "pairs.jsonl", [pair, pair | {"images": ["0.png", "gone.png"]}])
+    made = corpus(path, objective, seq_len=256, on_error="skip")
+    assert f"{2 if objective == 'kto' else 1} example(s) were skipped" in made.report()
     batch = whole(made.train)
     assert [each[-1] for each in examples(batch)] == [pixels(made.config.picture_format, 0, 1)] * 2
     assert (pictures_of(batch).segments != PADDING).sum() == (88 if objective == "kto" else 44)
