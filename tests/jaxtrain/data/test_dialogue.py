@@ -126,7 +126,7 @@ def test_published_templates_give_the_ids_of_transformers(tmp_path, name):
     form = tokenizer.chat_for(PROMPT).tool_use.form
 
     def text_of(turns, is_prompt):
-        messages, tools, _ = form.apply(PROMPT._replace(messages=PROMPT.messages + turns))
+        messages, tools, *_ = form.apply(PROMPT._replace(messages=PROMPT.messages + turns))
         text = theirs.apply_chat_template(
             messages, tools, add_generation_prompt=is_prompt, tokenize=False
         )

@@ -137,7 +137,7 @@ def test_gradients_of_0_leave_only_the_decay(name):
 def test_sharded_it_does_the_same_and_resumes_to_the_same_bits(name, layout, tmp_path, monkeypatch):
     config = tiny.config(*settings(name)).optimizer
     optimizer = optax.chain(GIVEN, config.build())
-    monkeypatch.setattr("jaxtrain.config.build.build_optimizer", lambda _: optimizer)
+    monkeypatch.setattr("jaxtrain.config.build.optimizer_of", lambda _: optimizer)
     step = tiny.step(*settings(name), *layout, devices=8)
     batch, storage = jax.device_put(tiny.batch(), step.batch_sharding), Storage(tmp_path)
 
