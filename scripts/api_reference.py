@@ -16,7 +16,7 @@ SECTIONS = {
         "train": "",
         "TrainResult": "model metrics folder config summary sample",
         "load": "",
-        "LoadedModel": "logits generate score evaluate save module tokenizer config mesh",
+        "LoadedModel": "encode logits generate score evaluate save module tokenizer config mesh",
         "Completion": "text ids logprobs finish_reason error",
     },
     "Setting up a run": {
